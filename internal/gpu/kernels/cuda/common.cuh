@@ -1,0 +1,85 @@
+// Element types, conversions, vector access and the helpers that every kernel shares.
+#pragma once
+#include "ptx.cuh"
+
+#define DEVICE __device__ __forceinline__
+
+// The element types carry the names that op.DType prints.
+typedef float float32;
+typedef double float64;
+typedef unsigned char uint8;
+typedef int int32;
+typedef long long int64;
+typedef unsigned uint32;
+typedef unsigned long long uint64;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+// Acc<T> is the type in which T computes.
+template <class T> struct Accumulator { typedef T type; };
+template <> struct Accumulator<float16> { typedef float type; };
+template <> struct Accumulator<bfloat16> { typedef float type; };
+template <class T> using Acc = typename Accumulator<T>::type;
+
+template <class T> DEVICE T widen(T v) { return v; }
+DEVICE float widen(float16 v) { return half_to_float(v.bits); }
+DEVICE float widen(bfloat16 v) { return __uint_as_float((uint32)v.bits << 16); }
+
+template <class T> struct Narrow {
+  template <class V> static DEVICE T from(V v) { return (T)v; }
+};
+template <> struct Narrow<float16> {
+  template <class V> static DEVICE float16 from(V v) { return {float_to_half((float)v)}; }
+};
+template <> struct Narrow<bfloat16> {
+  template <class V> static DEVICE bfloat16 from(V v) { return {float_to_bfloat((float)v)}; }
+};
+template <class T, class V> DEVICE T narrow(V v) { return Narrow<T>::from(v); }
+
+// Pack moves N elements in one access. Its address must be aligned to its size, up to 16 bytes.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T v[N]; };
+
+// relu passes NaN on, as PyTorch does.
+template <class T> DEVICE T relu(T v) { return v < 0 ? (T)0 : v; }
+
+template <class T> DEVICE T warp_sum(T v) {
+#pragma unroll
+  for (int step = 16; step > 0; step >>= 1) v += __shfl_xor_sync(0xffffffffu, v, step);
+  return v;
+}
+
+// block_sum gives every thread of a one-dimensional block of whole warps the same total.
+template <class T> DEVICE T block_sum(T v) {
+  __shared__ T partial[32];
+  v = warp_sum(v);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = v;
+  __syncthreads();
+  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : (T)0);
+}
+
+// philox is op.Philox.
+DEVICE Pack<uint32, 4> philox(uint64 seed, uint64 low, uint64 high) {
+  uint32 a = low, b = low >> 32, c = high, d = high >> 32, k0 = seed, k1 = seed >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; round++) {
+    uint64 p0 = 0xD2511F53ull * a, p1 = 0xCD9E8D57ull * c;
+    a = (uint32)(p1 >> 32) ^ b ^ k0, b = p1, c = (uint32)(p0 >> 32) ^ d ^ k1, d = p0;
+    k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
+  }
+  return {{a, b, c, d}};
+}
+
+// Reporter is how a kernel reports op.BadData. Builder.reporter gives its three words.
+struct Reporter {
+  int* flag;             // device memory: nonzero while a report stands
+  volatile int64* data;  // host memory
+  int64 tag;
+
+  DEVICE void report(int64 position, int64 value, int64 limit) const {
+    if (atomicCAS(flag, 0, 1) != 0) return;
+    data[1] = position, data[2] = value, data[3] = limit;
+    __threadfence_system();
+    data[0] = tag;
+  }
+};

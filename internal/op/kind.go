@@ -1,0 +1,208 @@
+package op
+
+// Kind is a family of operations.
+type Kind uint8
+
+const (
+	// Map computes Out = Fn(A, B, C) element by element, or adds it to Out with Accumulate.
+	// The operands have one shape and any strides (zero to broadcast) and dtypes. Out may be the same view as an input.
+	// It computes in int64 if all operands are integers (Identity, Fill and Affine only), in float64 if any is
+	// float64, int32 or int64, and otherwise in float32. Conversion to an integer truncates and saturates; NaN gives 0.
+	Map Kind = iota + 1
+
+	// Reduce computes Out = S0 * the sum of Fn(A, B, C), or adds it to Out with Accumulate. A, B and C are as in Map.
+	// Out is a float tensor of the same rank and any strides, with size 1 on the axes that are summed.
+	// With ArgMax, Out is int64, one axis (Axis) is reduced, the first maximum wins, and NaN is the largest.
+	Reduce
+
+	// Random fills Out (float, any strides) from r = Philox(Seed, i, 0), where i is the logical row-major index.
+	// With u = (r[0]+0.5)/2^32 and v = (r[1]+0.5)/2^32, computed in float64, Fn Uniform gives S0 + (S1-S0)*u
+	// and Fn Normal gives S0 + S1*sqrt(-2 ln u)*cos(2 pi v).
+	Random
+
+	// Dropout zeroes elements of X with probability S0 < 1 and scales the rest by 1/(1-S0), giving Y. State is
+	// int64 [2]: a seed and a call count, which it only reads. The element at logical index i is kept if
+	// Philox(seed, i/4, count)[i%4] >= S0 * 2^32. Any strides.
+	Dropout
+
+	// Scan looks for NaN and infinities in X (float, any strides). With Index, an int64 [1], it stores the lowest
+	// logical index of one there, or -1. Without, it reports one as [BadData].
+	Scan
+
+	// ConvForward computes Y = Fn(conv(X, W) + Bias + Residual); Fn is Identity or ReLU.
+	//
+	// In all three convolution kinds X is [N C spatial], W is [K C/Groups kernel] and Y is [N K spatial], with one
+	// to three spatial axes and one float dtype. Y at o meets X at o*Stride - Pad + tap*Dilation, and is zero
+	// outside X; the sizes need not agree with PadEnd. Each is dense in either layout. Bias, a dense vector over the
+	// output's channels, and Residual, of the output's shape in either layout, are optional, and Residual may be the
+	// output's own view. With Accumulate the result is added to the output, and there is no Residual or ReLU.
+	ConvForward
+	// ConvData is the transpose of ConvForward in X: it writes X from Y and W, with the same extras.
+	ConvData
+	// ConvWeight is the transpose of ConvForward in W: it writes W from X and Y. It has no Bias or ReLU.
+	ConvWeight
+
+	// BatchNorm computes Y = Fn((X - mean) * invstd * W + Bias + Residual); Fn is Identity or ReLU.
+	// X is [N C] with up to three spatial axes. It and the operands of its shape have one float dtype and are each
+	// dense in either layout; Y may be the same view as X or Residual. W, Bias and Residual are optional.
+	// W, Bias, DW, DBias, RunningMean and RunningVar are dense [C], each of X's dtype or its Accumulator.
+	// S0 is epsilon and S1 the momentum.
+	//
+	// Without Training the statistics are RunningMean and RunningVar. With it they are the batch's (at least two
+	// values per channel), accurate even when the mean is 10,000 times the deviation. They are stored in Mean and
+	// InvStd (optional, dense [C], Accumulator) and blended into RunningMean and RunningVar (optional, unbiased).
+	// State, an optional int64 count of batches, is incremented, and with Cumulative the momentum is 1/count.
+	// An empty X changes only State.
+	//
+	// With Gradient it reads DY, X, W, and Mean and InvStd (Training) or the running statistics, and writes those of
+	// DX, DW, DBias and DResidual that are present. Accumulate applies to DX, AccumulateDW to DW and AccumulateDB to
+	// DBias. With ReLU, DY counts only where Y > 0; if Y is absent there was no residual, and it is recomputed with Bias.
+	// DX or DResidual may be the same view as DY.
+	BatchNorm
+
+	// GroupNorm normalizes X over each sample's Groups groups of channels, then applies the optional W and Bias.
+	// Operands and S0 are as in BatchNorm, with no Residual, ReLU or running statistics; Mean and InvStd are [N Groups].
+	// With Gradient it writes those of DX, DW and DBias that are present.
+	GroupNorm
+
+	// Pool computes Y from X ([N C] and one to three spatial axes, one float dtype, any strides) as PyTorch does;
+	// Fn is Max or Average. Y's shape already reflects ceil_mode. It reads Window (Pad equals PadEnd), Adaptive and
+	// CountPadding. With Gradient it writes DX from DY, and for Max reads X; the first maximum takes the gradient.
+	Pool
+
+	// Resample computes Y from X (as in Pool) with one of the resampling Fns. Nearest and Linear are PyTorch's
+	// interpolate given an output size, and Linear reads AlignCorners. Reflect, Replicate and Circular pad by Window.Pad.
+	// With Gradient it writes DX from DY.
+	Resample
+
+	// Softmax computes Y from X (one float dtype, any strides) along Axis; it reads Logarithm.
+	// With Gradient it writes DX from Y and DY.
+	Softmax
+
+	// CrossEntropy takes logits X ([N C] and any further axes) and integer labels Index (X's shape without C), both
+	// with any strides. It writes the loss to Y (one element, Accumulator) and, if DX is present, its gradient.
+	// The loss is a sum or, with Averaged, PyTorch's mean. W, optional and dense [C], weights classes. Labels equal to
+	// S0 are ignored, and S1 is the label smoothing. Any other label outside [0, C) is ignored and reported as [BadData].
+	CrossEntropy
+
+	// Embedding copies rows of W (dense [V D]) to Y (dense, Index's shape and D) by the integers in Index (any strides).
+	// An index outside [0, V) gives zeros and is reported as [BadData]. With Gradient it adds the rows of DY (any
+	// strides) to DW (dense), except those whose index is S0 or out of range.
+	Embedding
+
+	// ScaleGrads multiplies every Item.Grad by S0, and stores zeros if that is 0. With State, a float64 sum of
+	// squares, the factor is min(1, S0 / (sqrt(State) + 1e-6)).
+	ScaleGrads
+	// SumSquares writes the sum of the squares of every Item.Grad to State (one float64), or adds it with Accumulate.
+	SumSquares
+	// SGD is PyTorch's update of every item, and increments its Step. State is one float64, the learning rate.
+	// S0 is the weight decay, S1 the momentum and S2 the dampening. It reads Nesterov.
+	SGD
+	// Adam is like SGD. S0 is the weight decay, S1 and S2 the betas and S3 epsilon. It reads Decoupled.
+	Adam
+
+	// External is work that a back end records but does not lower: a transfer, a user's kernel or a graph.
+	External
+)
+
+// Fn selects the function within a kind.
+type Fn uint8
+
+// The activations, for Map and Reduce, apply to the sum of those of A, B and C that are present, and pass NaN on.
+// With Gradient they give B times the derivative at A, with PyTorch's choice at the corners.
+const (
+	Identity Fn = iota
+	ReLU
+	LeakyReLU // with the slope S1
+	ReLU6
+	Sigmoid
+	Tanh
+	GELU // the exact one
+	SiLU
+	Hardswish
+	Hardsigmoid
+)
+
+// The other functions for Map and Reduce. S0 is left to Reduce.
+const (
+	Fill         Fn = iota + Hardsigmoid + 1 // S1
+	Affine                                   // A*S1 + S2
+	Subtract                                 // A - B
+	Multiply                                 // A * B
+	Divide                                   // A / B; with Gradient, -C*A/B^2
+	Fold                                     // A * B / sqrt(C + S1); B is optional
+	SquaredError                             // (A-B)^2; with Gradient, S1 times the derivative in A
+	Logistic                                 // binary cross-entropy of logit A, target B and optional positive weight C; Gradient likewise
+)
+
+// The functions of the remaining kinds.
+const (
+	ArgMax Fn = iota + Logistic + 1
+	Uniform
+	Normal
+	Max
+	Average
+	Nearest
+	Linear
+	Reflect
+	Replicate
+	Circular
+)
+
+// IsConv reports whether k is one of the three convolution passes.
+func (k Kind) IsConv() bool { return k >= ConvForward && k <= ConvWeight }
+
+// Output returns the slot of a convolution's output.
+func (k Kind) Output() Slot {
+	switch k {
+	case ConvData:
+		return X
+	case ConvWeight:
+		return W
+	default:
+		return Y
+	}
+}
+
+// Writes reports whether the operation writes to a slot.
+func (k *Key) Writes(s Slot) bool {
+	switch {
+	case k.Has(Check), k.Kind == Scan:
+		return s == Index
+	case k.Kind.IsConv():
+		return s == k.Kind.Output()
+	case k.Kind == Map, k.Kind == Reduce:
+		return s == Out
+	case k.Has(Gradient):
+		return s == DX || s == DW || s == DBias || s == DResidual
+	case k.Kind == BatchNorm && k.Has(Training), k.Kind == GroupNorm:
+		return s == Y || s == Mean || s == InvStd || s == RunningMean || s == RunningVar || s == State
+	case k.Kind == SumSquares:
+		return s == State
+	}
+	return s == Y || s == DX
+}
+
+// Reports tells whether the operation can report [BadData].
+func (k *Key) Reports() bool {
+	return k.Kind == CrossEntropy || k.Kind == Embedding || k.Kind == Scan && !k.Operands[Index].Present()
+}
+
+// Terms returns the length of the longest sum behind one output of a convolution.
+func (k *Key) Terms() int {
+	w, y := &k.Operands[W], &k.Operands[Y]
+	switch k.Kind {
+	case ConvData:
+		return w.Len() / max(w.Shape[1]*k.Groups, 1)
+	case ConvWeight:
+		return y.Len() / max(y.Shape[1], 1)
+	default:
+		return w.Len() / max(w.Shape[0], 1)
+	}
+}
+
+// Products returns the number of multiplications in a convolution.
+func (k *Key) Products() float64 {
+	w := &k.Operands[W]
+	return float64(k.Operands[Y].Len()) * float64(w.Len()/max(w.Shape[0], 1))
+}
