@@ -1,0 +1,17 @@
+// One-thread kernels that mark and hold a stream.
+#include "common.cuh"
+
+struct MarkParams {
+  volatile uint32* address;
+  uint64 value;
+};
+
+extern "C" __global__ void safednn_mark(MarkParams p) { *p.address = p.value; }
+
+struct DelayParams {
+  uint64 nanos;
+};
+
+extern "C" __global__ void safednn_delay(DelayParams p) {
+  for (uint64 start = global_nanos(); global_nanos() - start < p.nanos;) {}
+}

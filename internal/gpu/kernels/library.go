@@ -1,0 +1,174 @@
+package kernels
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/errs"
+)
+
+//go:embed cuda
+var sources embed.FS
+
+// Library compiles and keeps the kernels of one context.
+type Library struct {
+	ctx      driver.Context
+	info     driver.Info
+	cacheDir string
+	loading  singleflight.Group
+
+	mu      sync.Mutex
+	modules map[string]*module // by file and options; nil once closed
+}
+
+var _ Lowerer = (*Library)(nil)
+
+type module struct {
+	handle    driver.Module
+	functions map[string]function
+}
+
+type function struct {
+	handle driver.Function
+	shared int // the dynamic shared memory that it may use
+}
+
+// New returns a library that compiles each kernel on first use, and keeps its code under cacheDir unless that is "".
+func New(ctx driver.Context, cacheDir string) *Library {
+	return &Library{ctx: ctx, info: ctx.Info(), cacheDir: cacheDir, modules: map[string]*module{}}
+}
+
+// Close unloads every kernel. No step that the library gave out may run afterwards.
+func (l *Library) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var err error
+	for _, m := range l.modules {
+		err = errors.Join(err, l.ctx.UnloadModule(m.handle))
+	}
+	l.modules = nil
+	return err
+}
+
+// function returns a launch's kernel, compiling its file if no one has yet.
+func (l *Library) function(k launch) (driver.Function, error) {
+	options := k.defines.options()
+	key := k.file + " " + strings.Join(options, " ")
+	if _, err, _ := l.loading.Do(key, func() (any, error) { return nil, l.load(key, k.file, options) }); err != nil {
+		return 0, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	m := l.modules[key]
+	if m == nil {
+		return 0, errClosed()
+	}
+	// The limit on shared memory belongs to the function, so it only ever rises.
+	f, ok := m.functions[k.name]
+	if !ok || f.shared < k.shared {
+		handle, err := l.ctx.Function(m.handle, k.name, k.shared)
+		if err != nil {
+			return 0, err
+		}
+		f = function{handle, k.shared}
+		m.functions[k.name] = f
+	}
+	return f.handle, nil
+}
+
+func (l *Library) load(key, file string, options []string) error {
+	l.mu.Lock()
+	done := l.modules == nil || l.modules[key] != nil
+	l.mu.Unlock()
+	if done {
+		return nil
+	}
+	code, err := l.code(file, options)
+	if err != nil {
+		return err
+	}
+	handle, err := l.ctx.LoadModule(code)
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.modules == nil {
+		return l.ctx.UnloadModule(handle)
+	}
+	l.modules[key] = &module{handle, map[string]function{}}
+	return nil
+}
+
+// code returns a file's machine code. An entry on disk is the code's SHA-256 and then the code.
+func (l *Library) code(file string, options []string) ([]byte, error) {
+	source, headers, err := read(file)
+	if err != nil {
+		return nil, err
+	}
+	if l.cacheDir == "" {
+		return l.ctx.Compile(file, source, headers, options)
+	}
+	digest := sha256.Sum256(fmt.Appendf(nil, "%d %q %q\n%s\n%v", l.info.Capability, l.info.NVRTC, options, source, headers))
+	entry := filepath.Join(l.cacheDir, fmt.Sprintf("%s-%x.cubin", strings.TrimSuffix(file, ".cu"), digest[:16]))
+	if data, err := os.ReadFile(entry); err == nil && len(data) > sha256.Size {
+		if sum := sha256.Sum256(data[sha256.Size:]); bytes.HasPrefix(data, sum[:]) {
+			return data[sha256.Size:], nil
+		}
+	}
+	code, err := l.ctx.Compile(file, source, headers, options)
+	if err == nil && os.MkdirAll(l.cacheDir, 0o755) == nil {
+		sum := sha256.Sum256(code)
+		_ = renameio.WriteFile(entry, append(sum[:], code...), 0o644) // the cache only saves time
+	}
+	return code, err
+}
+
+// read returns an embedded file and every header, by name.
+func read(file string) (string, map[string]string, error) {
+	names, _ := fs.Glob(sources, "cuda/*.cuh") // the pattern is well formed
+	texts := map[string]string{}
+	for _, name := range append(names, "cuda/"+file) {
+		text, err := sources.ReadFile(name)
+		if err != nil {
+			return "", nil, errs.New(errs.ErrNotSupported, "reading a kernel's source: %w", err)
+		}
+		texts[path.Base(name)] = string(text)
+	}
+	source := texts[file]
+	delete(texts, file)
+	return source, texts, nil
+}
+
+// defines are the macros of one compilation. A bool becomes 0 or 1, and anything else prints as with %v,
+// so an op.DType names its type in common.cuh.
+type defines map[string]any
+
+func (d defines) options() []string {
+	options := []string{"--std=c++17"}
+	for _, name := range slices.Sorted(maps.Keys(d)) {
+		value := d[name]
+		if on, ok := value.(bool); ok {
+			value = bit(on)
+		}
+		options = append(options, fmt.Sprintf("-D%s=%v", name, value))
+	}
+	return options
+}
+
+func errClosed() error { return errs.New(errs.ErrClosed, "the device is closed") }
