@@ -1,0 +1,159 @@
+package install
+
+import (
+	"cmp"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/errs"
+)
+
+// stack is the libraries that a GPU is used through. Its steps fill it in.
+type stack struct {
+	cuda    driver.CUDA
+	found   []candidate
+	chosen  candidate
+	version release // of the chosen files; zero if they do not tell
+	cudnn   driver.CuDNN
+	nvrtc   driver.NVRTC
+}
+
+// step is one check that needs no GPU. It may run only when those before it have passed.
+type step struct {
+	name string
+	run  func() (detail string, p *problem)
+}
+
+func (s *stack) steps() []step {
+	return []step{
+		{"cuDNN 9 found", s.findCuDNN},
+		{"cuDNN files", s.checkFiles},
+		{"cuDNN loads", s.loadCuDNN},
+		{"NVRTC", s.loadNVRTC},
+		{"cuBLASLt", s.loadBLAS},
+	}
+}
+
+func (s *stack) findCuDNN() (_ string, p *problem) {
+	s.found = search()
+	s.chosen, p = choose(s.found)
+	return fmt.Sprintf("%q (%s)", s.chosen.file, s.chosen.source), p
+}
+
+func (s *stack) checkFiles() (_ string, p *problem) {
+	s.version, p = checkFiles(s.chosen)
+	return "every sub-library is there, and none tells of another release", p
+}
+
+func (s *stack) loadCuDNN() (string, *problem) {
+	if p := s.strangers(); p != nil {
+		return "", p
+	}
+	folder := s.chosen.folder()
+	reinstall := getCuDNN.command(folder, 0)
+	for _, name := range required {
+		_, err := driver.Load(filepath.Join(folder, name))
+		if err == nil {
+			continue
+		}
+		what := fmt.Sprintf("%s of %v does not load: %v", name, s.chosen, err)
+		// The engines hold no version, but they link to the graph library's internals, which change with it.
+		if e := errs.As(err); strings.Contains(e.Explanation, "undefined symbol") {
+			what = fmt.Sprintf("%q mixes releases of cuDNN: %s does not link with %s of %s (%s)",
+				folder, name, graph, s.chosen.version(), e.Explanation)
+		}
+		return "", &problem{what, reinstall, err}
+	}
+	for _, path := range glob(folder, "libcudnn_*.so.9") {
+		if !slices.Contains(required, filepath.Base(path)) {
+			_ = load(path) // cuDNN runs without an optional sub-library
+		}
+	}
+	var err error
+	if s.cudnn, err = driver.LoadCuDNN(s.chosen.file); err != nil {
+		return "", &problem{fmt.Sprintf("%v does not work: %v", s.chosen, err), reinstall, err}
+	}
+	return fmt.Sprintf("%v, built for CUDA %s", release(s.cudnn.Version), cudaName(s.cudnn.CUDA)),
+		cmp.Or(s.strangers(), s.fitsModule())
+}
+
+// strangers finds a part of another cuDNN in the process. cuDNN asks the loader for each part under its full version
+// first, so another copy of the same release on the loader's path gets in even after ours is loaded.
+func (s *stack) strangers() *problem {
+	loaded := cmp.Or(release(s.cudnn.Version), s.version)
+	for _, name := range required {
+		for _, alias := range []string{name, strings.TrimSuffix(name, "9") + loaded.String()} {
+			if other := driver.Resident(alias); other != "" && !sameFile(other, filepath.Join(s.chosen.folder(), name)) {
+				return &problem{
+					what: fmt.Sprintf("%v cannot be used, because this process has %q from another install", s.chosen, other),
+					fix:  fmt.Sprintf("set %s to %q, or take that folder off the loader's path", pathVariable, filepath.Dir(other)),
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func nvrtcName(major int) string { return fmt.Sprintf("libnvrtc.so.%d", major) }
+
+func (s *stack) loadNVRTC() (string, *problem) {
+	path, p := s.companion(nvrtcName(s.major()), getNVRTC)
+	if p == nil {
+		s.nvrtc, p = loadNVRTC(path)
+	}
+	return fmt.Sprintf("%s from %q", cudaName(s.nvrtc.Version), s.nvrtc.Path), p
+}
+
+func (s *stack) loadBLAS() (string, *problem) {
+	path, p := s.companion(fmt.Sprintf("libcublasLt.so.%d", s.major()), getBLAS)
+	return fmt.Sprintf("%q", path), p
+}
+
+// major is the CUDA that the loaded cuDNN was built for.
+func (s *stack) major() int { return s.cudnn.CUDA / 1000 }
+
+// companion loads a library that cuDNN asks for by name in the middle of a call. It prefers the process's own,
+// then the one that was installed with cuDNN.
+func (s *stack) companion(name string, get product) (string, *problem) {
+	folder := s.chosen.folder()
+	path := cmp.Or(driver.Resident(name), find(name, beside(folder)...))
+	if path == "" {
+		path = find(name, toolkitFolders()...)
+	}
+	if path == "" {
+		return "", &problem{
+			what: fmt.Sprintf("%s (%s) is missing: %v needs it, and it is neither beside cuDNN nor on the loader's path", get.title, name, s.chosen),
+			fix:  get.command(folder, s.major()),
+		}
+	}
+	if err := load(path); err != nil {
+		return "", &problem{fmt.Sprintf("%s does not load: %v", get.title, err), get.command(path, s.major()), err}
+	}
+	return path, nil
+}
+
+// loadNVRTC also loads NVRTC's built-in headers, which it would look for by name at its first compilation.
+func loadNVRTC(path string) (driver.NVRTC, *problem) {
+	nvrtc, err := driver.LoadNVRTC(path)
+	if err == nil {
+		name := "libnvrtc-builtins.so." + cudaName(nvrtc.Version)
+		target, _ := filepath.EvalSymlinks(nvrtc.Path)
+		_, err = driver.Load(cmp.Or(driver.Resident(name), find(name, filepath.Dir(nvrtc.Path), filepath.Dir(target)), name))
+	}
+	if err != nil {
+		return nvrtc, &problem{fmt.Sprintf("NVRTC in %q is incomplete: %v", filepath.Dir(path), err), getNVRTC.command(path, nvrtc.Version/1000), err}
+	}
+	return nvrtc, nil
+}
+
+// load maps a library, unless it is damaged in a way that would crash the loader.
+func load(path string) error {
+	if _, err := inspect(path); err != nil {
+		return fmt.Errorf("%q is damaged: %w", path, err)
+	}
+	_, err := driver.Load(path)
+	return err
+}
