@@ -1,0 +1,151 @@
+package cpu
+
+import (
+	"iter"
+	"math"
+	"slices"
+
+	"github.com/safednn/safednn/internal/op"
+)
+
+func mapElements(o *op.Op) {
+	tensors := []*tensor{operand(o, op.Out), operand(o, op.A), operand(o, op.B), operand(o, op.C)}
+	if !slices.ContainsFunc(tensors, func(t *tensor) bool { return t.DType.IsFloat() }) {
+		mapIntegers(o, tensors)
+		return
+	}
+	// Float64 serves for float32 too, except that truncation shows the difference: float32(0.2)*5 must give 1.
+	narrow := tensors[0].DType == op.Uint8 && !slices.ContainsFunc(tensors, func(t *tensor) bool {
+		return t.DType == op.Float64 || t.DType == op.Int32 || t.DType == op.Int64
+	})
+	evaluate := evaluator(o)
+	eachRow(func(r *row, buf *buffers) {
+		values := evaluate(r, buf)
+		if narrow {
+			for i, v := range values {
+				values[i] = float64(float32(v))
+			}
+		}
+		store(r[0], values, o.Has(op.Accumulate))
+	}, tensors...)
+}
+
+func mapIntegers(o *op.Op, tensors []*tensor) {
+	s1, s2 := saturate(o.Scalars[1], math.MinInt64, math.MaxInt64), saturate(o.Scalars[2], math.MinInt64, math.MaxInt64)
+	scale, shift := int64(1), int64(0)
+	switch o.Fn {
+	case op.Fill:
+		scale, shift = 0, s1
+	case op.Affine:
+		scale, shift = s1, s2
+	}
+	eachRow(func(r *row, _ *buffers) {
+		var sum, spare [rowLen]int64
+		values := sumInputs(sum[:], spare[:], r)
+		for i, v := range values {
+			values[i] = v*scale + shift
+		}
+		store(r[0], values, o.Has(op.Accumulate))
+	}, tensors...)
+}
+
+func reduce(o *op.Op) {
+	a, out := operand(o, op.A), operand(o, op.Out)
+	var summed axes
+	for i, size := range out.Shape[:out.Rank] {
+		if size == 1 {
+			summed |= 1 << i
+		}
+	}
+	evaluate := evaluator(o)
+	eachSlice(summed, func(at offsets, rows iter.Seq[*row], buf *buffers) {
+		total := 0.0
+		for r := range rows {
+			total += sum(evaluate(r, buf))
+		}
+		out.put(at[4], o.Scalars[0]*total, o.Has(op.Accumulate))
+	}, a, a, operand(o, op.B), operand(o, op.C), out)
+}
+
+func sum(values []float64) (total float64) {
+	for _, v := range values {
+		total += v
+	}
+	return total
+}
+
+func argMax(o *op.Op) {
+	a, out := operand(o, op.A), operand(o, op.Out)
+	eachSlice(1<<o.Axis, func(at offsets, rows iter.Seq[*row], buf *buffers) {
+		var index, best int64
+		largest := math.Inf(-1)
+		for r := range rows {
+			for _, v := range load(buf[0][:], r[0]) {
+				if v > largest || math.IsNaN(v) && !math.IsNaN(largest) {
+					largest, best = v, index
+				}
+				index++
+			}
+		}
+		set(out.memory, at[1], best)
+	}, a, out)
+}
+
+func random(o *op.Op) {
+	out, s0, s1 := operand(o, op.Out), o.Scalars[0], o.Scalars[1]
+	eachRow(func(r *row, buf *buffers) {
+		values := buf[0][:r[0].n]
+		for i := range values {
+			bits := op.Philox(o.Seed, uint64(r[1].at+i*r[1].step), 0)
+			u, v := (float64(bits[0])+0.5)/(1<<32), (float64(bits[1])+0.5)/(1<<32)
+			if o.Fn == op.Uniform {
+				values[i] = s0 + (s1-s0)*u
+			} else {
+				values[i] = s0 + s1*math.Sqrt(-2*math.Log(u))*math.Cos(2*math.Pi*v)
+			}
+		}
+		store(r[0], values, false)
+	}, out, indices(out))
+}
+
+func dropout(o *op.Op) {
+	y, state := operand(o, op.Y), elements[uint64](operand(o, op.State).memory)
+	threshold, scale := o.Scalars[0]*(1<<32), 1/(1-o.Scalars[0])
+	eachRow(func(r *row, buf *buffers) {
+		values := load(buf[0][:], r[1])
+		var bits [4]uint32
+		block := -1
+		for i, v := range values {
+			index := r[2].at + i*r[2].step
+			if index/4 != block {
+				block = index / 4
+				bits = op.Philox(state[0], uint64(block), state[1])
+			}
+			values[i] = choose(float64(bits[index%4]) >= threshold, v*scale, 0)
+		}
+		store(r[0], values, false)
+	}, y, operand(o, op.X), indices(y))
+}
+
+// scan returns the first value that is not finite, unless it stores its position.
+func scan(o *op.Op) *op.BadData {
+	x := operand(o, op.X)
+	var buf [rowLen]float64
+	first := op.BadData{Position: -1}
+	for r := range newGrid(allAxes, x, indices(x)).from(offsets{}) {
+		for i, v := range load(buf[:], r[0]) {
+			if math.Abs(v) <= math.MaxFloat64 {
+				continue
+			}
+			if position := int64(r[1].at + i*r[1].step); first.Position < 0 || position < first.Position {
+				first = op.BadData{Position: position, Value: int64(math.Float64bits(v))}
+			}
+		}
+	}
+	index := operand(o, op.Index)
+	set(index.memory, 0, first.Position)
+	if index.Present() || first.Position < 0 {
+		return nil
+	}
+	return &first
+}

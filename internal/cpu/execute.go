@@ -1,0 +1,74 @@
+package cpu
+
+import "github.com/safednn/safednn/internal/op"
+
+// Execute runs a valid operation on host memory. If bad.Tag is zero and the operation refuses a value,
+// it fills in bad, with tag as its Tag.
+//
+// The caller keeps the operands alive, and off goroutine stacks, which move. Calls may run at once,
+// and give the same bits whatever the scheduling or GOMAXPROCS.
+func Execute(o *op.Op, bad *op.BadData, tag int64) {
+	var refused *op.BadData
+	switch o.Kind {
+	case op.Map:
+		mapElements(o)
+	case op.Reduce:
+		if o.Fn == op.ArgMax {
+			argMax(o)
+		} else {
+			reduce(o)
+		}
+	case op.Random:
+		random(o)
+	case op.Dropout:
+		dropout(o)
+	case op.Scan:
+		refused = scan(o)
+	case op.ConvForward, op.ConvData, op.ConvWeight:
+		if o.Has(op.Check) {
+			checkConv(o)
+		} else {
+			convolve(o)
+		}
+	case op.BatchNorm, op.GroupNorm:
+		switch {
+		case o.Has(op.Check):
+			checkBatchNorm(o)
+		case o.Has(op.Gradient):
+			normalizeGradient(o)
+		default:
+			normalize(o)
+		}
+	case op.Pool:
+		slide(o, poolReach)
+	case op.Resample:
+		slide(o, resampleReach)
+	case op.Softmax:
+		softmax(o)
+	case op.CrossEntropy:
+		refused = crossEntropy(o)
+	case op.Embedding:
+		if o.Has(op.Gradient) {
+			embedGradient(o)
+		} else {
+			refused = embed(o)
+		}
+	case op.ScaleGrads:
+		scaleGrads(o)
+	case op.SumSquares:
+		sumSquares(o)
+	case op.SGD:
+		if bad.Tag == 0 {
+			optimize(o, sgd)
+		}
+	case op.Adam:
+		if bad.Tag == 0 {
+			optimize(o, adam)
+		}
+	case op.External: // its submitter does the work
+	}
+	if refused != nil && bad.Tag == 0 {
+		*bad = *refused
+		bad.Tag = tag
+	}
+}

@@ -1,0 +1,231 @@
+package cpu
+
+import (
+	"iter"
+	"math"
+
+	"github.com/safednn/safednn/internal/op"
+)
+
+// moments describes a set of values.
+type moments struct {
+	count, mean float64
+	squares     float64 // the sum of the squared distances from the mean
+}
+
+// merge adds another set by the formula of Chan et al., which never subtracts two large sums.
+func (m *moments) merge(other moments) {
+	count, delta := m.count+other.count, other.mean-m.mean
+	m.squares += other.squares + m.count*other.count/count*delta*delta
+	m.mean += delta * (other.count / count)
+	m.count = count
+}
+
+// cell is the part of X that has one mean and one weight: a channel of a batch norm,
+// or a channel of one sample of a group norm.
+type cell struct {
+	moments
+	invStd, weight, bias float64
+	dBias, dWeight       float64 // the sums of dy, and of dy times the normalized x
+	offset, slope        float64 // what the statistics take from dx: a constant, and a multiple of the normalized x
+}
+
+func (c *cell) normalize(x float64) float64 { return (x - c.mean) * c.invStd }
+func (c *cell) forward(x float64) float64   { return c.normalize(x)*c.weight + c.bias }
+
+// norm is a batch norm or a group norm.
+type norm struct {
+	*op.Op
+	x      *tensor
+	cells  []cell
+	cellOf *tensor // X's shape, with the numbers of the cells as its offsets
+	within axes    // the axes that stay in a cell
+	group  int     // how many consecutive cells share their statistics
+	live   bool    // whether the statistics come from X
+}
+
+// newNorm returns a norm with its parameters and statistics in place.
+func newNorm(o *op.Op) *norm {
+	x := operand(o, op.X)
+	n := &norm{Op: o, x: x, cellOf: &tensor{}, within: allAxes &^ 0b10, group: 1, live: o.Has(op.Training)}
+	channels := x.Shape[1]
+	cells := channels
+	n.cellOf.Strides[1] = 1
+	if o.Kind == op.GroupNorm {
+		n.within, n.group, n.live = allAxes&^0b11, max(channels/o.Groups, 1), true
+		n.cellOf.Strides[0], cells = channels, x.Shape[0]*channels
+	}
+	n.cells = make([]cell, cells)
+	w, bias := operand(o, op.W), operand(o, op.Bias)
+	for i := range n.cells {
+		n.cells[i].weight, n.cells[i].bias = w.getOr(i%channels, 1), bias.get(i%channels)
+	}
+	switch {
+	case !n.live:
+		mean, variance := operand(o, op.RunningMean), operand(o, op.RunningVar)
+		for i := range n.cells {
+			n.cells[i].mean, n.cells[i].invStd = mean.get(i), 1/math.Sqrt(variance.get(i)+o.Scalars[0])
+		}
+	case o.Has(op.Gradient):
+		mean, invStd := operand(o, op.Mean), operand(o, op.InvStd)
+		for i := range n.cells {
+			n.cells[i].mean, n.cells[i].invStd = mean.get(i/n.group), invStd.get(i/n.group)
+		}
+	default:
+		n.measure()
+	}
+	return n
+}
+
+// measure gives each cell the statistics of its group.
+func (n *norm) measure() {
+	eachSlice(n.within, func(at offsets, rows iter.Seq[*row], buf *buffers) {
+		var all moments
+		for r := range rows {
+			values := load(buf[0][:], r[0])
+			mean, squares := sum(values)/float64(len(values)), 0.0
+			for _, v := range values {
+				squares += (v - mean) * (v - mean)
+			}
+			all.merge(moments{float64(len(values)), mean, squares})
+		}
+		n.cells[at[1]].moments = all
+	}, n.x, n.cellOf)
+	for first := 0; first < len(n.cells); first += n.group {
+		var all moments
+		group := n.cells[first:][:n.group]
+		for i := range group {
+			all.merge(group[i].moments)
+		}
+		for i := range group {
+			group[i].moments, group[i].invStd = all, 1/math.Sqrt(all.squares/all.count+n.Scalars[0])
+		}
+	}
+}
+
+func normalize(o *op.Op) {
+	n := newNorm(o)
+	if n.live {
+		n.saveStatistics()
+	}
+	eachRow(func(r *row, buf *buffers) {
+		values, cells := load(buf[0][:], r[1]), n.cells
+		at, step := r[2].at, r[2].step
+		for i, x := range values {
+			values[i] = cells[at+i*step].forward(x)
+		}
+		if r[3].present() {
+			for i, v := range load(buf[1][:], r[3]) {
+				values[i] += v
+			}
+		}
+		activate(o.Fn, 0, values)
+		store(r[0], values, false)
+	}, operand(o, op.Y), n.x, n.cellOf, operand(o, op.Residual))
+}
+
+func (n *norm) saveStatistics() {
+	state, momentum := operand(n.Op, op.State).memory, n.Scalars[1]
+	batches := get[int64](state, 0) + 1
+	set(state, 0, batches)
+	if n.Has(op.Cumulative) {
+		momentum = 1 / float64(batches)
+	}
+	if n.x.Len() == 0 {
+		return
+	}
+	mean, invStd := operand(n.Op, op.Mean), operand(n.Op, op.InvStd)
+	runningMean, runningVar := operand(n.Op, op.RunningMean), operand(n.Op, op.RunningVar)
+	for i := range len(n.cells) / n.group {
+		c := &n.cells[i*n.group]
+		set(mean.memory, i, c.mean)
+		set(invStd.memory, i, c.invStd)
+		set(runningMean.memory, i, (1-momentum)*runningMean.get(i)+momentum*c.mean)
+		set(runningVar.memory, i, (1-momentum)*runningVar.get(i)+momentum*c.squares/(c.count-1))
+	}
+}
+
+// upstream returns the tensors that inputs reads.
+func (n *norm) upstream() []*tensor {
+	return []*tensor{n.x, n.cellOf, operand(n.Op, op.DY), operand(n.Op, op.Y)}
+}
+
+// inputs returns a row of X, and of the gradient that passes the activation.
+func (n *norm) inputs(r *row, buf *buffers) (x, dy []float64) {
+	x, dy = load(buf[0][:], r[0]), load(buf[1][:], r[2])
+	switch {
+	case n.Fn != op.ReLU:
+	case r[3].present():
+		for i, y := range load(buf[2][:], r[3]) {
+			dy[i] = choose(y > 0, dy[i], 0)
+		}
+	default:
+		cells, at, step := n.cells, r[1].at, r[1].step
+		for i, v := range x {
+			dy[i] = choose(cells[at+i*step].forward(v) > 0, dy[i], 0)
+		}
+	}
+	return x, dy
+}
+
+// sumGradients fills in the rest of each cell.
+func (n *norm) sumGradients() {
+	eachSlice(n.within, func(at offsets, rows iter.Seq[*row], buf *buffers) {
+		c := &n.cells[at[1]]
+		for r := range rows {
+			x, dy := n.inputs(r, buf)
+			var dBias, dWeight float64
+			for i, g := range dy {
+				dBias += g
+				dWeight += g * c.normalize(x[i])
+			}
+			c.dBias, c.dWeight = c.dBias+dBias, c.dWeight+dWeight
+		}
+	}, n.upstream()...)
+	for first := 0; n.live && first < len(n.cells); first += n.group {
+		var offset, slope float64
+		group, count := n.cells[first:][:n.group], float64(n.x.Len()/len(n.cells)*n.group)
+		for _, c := range group {
+			offset += c.weight * c.dBias / count
+			slope += c.weight * c.dWeight / count
+		}
+		for i := range group {
+			group[i].offset, group[i].slope = offset, slope
+		}
+	}
+}
+
+// backward returns dx. Fixed statistics take nothing from it, even where x is not finite.
+func (c *cell) backward(x, dy float64, live bool) float64 {
+	if !live {
+		return dy * c.weight * c.invStd
+	}
+	return (dy*c.weight - c.offset - c.slope*c.normalize(x)) * c.invStd
+}
+
+func normalizeGradient(o *op.Op) {
+	n := newNorm(o)
+	n.sumGradients()
+	dw, db, channels := operand(o, op.DW), operand(o, op.DBias), n.x.Shape[1]
+	for channel := range channels {
+		var dWeight, dBias float64
+		for i := channel; i < len(n.cells); i += channels {
+			dWeight, dBias = dWeight+n.cells[i].dWeight, dBias+n.cells[i].dBias
+		}
+		dw.put(channel, dWeight, o.Has(op.AccumulateDW))
+		db.put(channel, dBias, o.Has(op.AccumulateDB))
+	}
+	dx, dResidual := operand(o, op.DX), operand(o, op.DResidual)
+	if !dx.present() && !dResidual.present() {
+		return
+	}
+	eachRow(func(r *row, buf *buffers) {
+		x, dy := n.inputs(r, buf)
+		cells, at, step, live := n.cells, r[1].at, r[1].step, n.live
+		for i, g := range dy {
+			x[i] = cells[at+i*step].backward(x[i], g, live)
+		}
+		store(r[4], x, o.Has(op.Accumulate))
+		store(r[5], dy, false)
+	}, append(n.upstream(), dx, dResidual)...)
+}
