@@ -66,7 +66,7 @@ func newNorm(o *op.Op) *norm {
 		for i := range n.cells {
 			n.cells[i].mean, n.cells[i].invStd = mean.get(i), 1/math.Sqrt(variance.get(i)+o.Scalars[0])
 		}
-	case o.Has(op.Gradient):
+	case o.Has(op.Gradient) && !o.Has(op.Check):
 		mean, invStd := operand(o, op.Mean), operand(o, op.InvStd)
 		for i := range n.cells {
 			n.cells[i].mean, n.cells[i].invStd = mean.get(i/n.group), invStd.get(i/n.group)
