@@ -137,10 +137,12 @@ func (t *tensor) along(axis, at int) run { return run{t.memory, at, t.Strides[ax
 func load[T number](buf []T, r run) []T {
 	buf = buf[:r.n]
 	at, step := r.at, r.step
-	switch r.dtype {
-	case 0:
+	switch {
+	case !r.present() || r.n == 0:
 		clear(buf)
-	case op.Float32:
+	case r.dtype == op.Float32 && step == 1:
+		convert(buf, elements[float32](r.memory)[at:])
+	case r.dtype == op.Float32:
 		src := elements[float32](r.memory)
 		for i := range buf {
 			buf[i] = T(src[at])
@@ -158,7 +160,9 @@ func load[T number](buf []T, r run) []T {
 func store[T number](r run, values []T, accumulate bool) {
 	at, step := r.at, r.step
 	switch {
-	case !r.present():
+	case !r.present() || r.n == 0:
+	case r.dtype == op.Float32 && !accumulate && step == 1:
+		convert(elements[float32](r.memory)[at:][:r.n], values)
 	case r.dtype == op.Float32 && !accumulate:
 		dst := elements[float32](r.memory)
 		for _, v := range values {
@@ -172,6 +176,19 @@ func store[T number](r run, values []T, accumulate bool) {
 			}
 			set(r.memory, at+i*step, v)
 		}
+	}
+}
+
+// convert fills dst from src. Most of an elementwise operation's time goes here, so it is unrolled.
+func convert[D, S number](dst []D, src []S) {
+	src = src[:len(dst)]
+	i := 0
+	for ; i+4 <= len(dst); i += 4 {
+		d, s := (*[4]D)(dst[i:i+4]), (*[4]S)(src[i:i+4])
+		d[0], d[1], d[2], d[3] = D(s[0]), D(s[1]), D(s[2]), D(s[3])
+	}
+	for ; i < len(dst); i++ {
+		dst[i] = D(src[i])
 	}
 }
 

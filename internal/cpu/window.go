@@ -62,9 +62,6 @@ func resampleReach(o *op.Op, axis, i, in, out int) reach {
 	return reach{first: max(0, min(at, in-1)), count: 1, head: 1}
 }
 
-// window is the reach of one output along the three axes, as offsets in a dense plane.
-type window struct{ d, h, w *reach }
-
 // slide runs a Pool or a Resample, one plane (a channel of a sample) at a time.
 func slide(o *op.Op, reachOf func(o *op.Op, axis, i, in, out int) reach) {
 	x, in, out := volume(o, op.X), volume(o, op.X), volume(o, op.Y)
@@ -90,74 +87,101 @@ func slide(o *op.Op, reachOf func(o *op.Op, axis, i, in, out int) reach) {
 	inPlanes, outPlanes, xPlanes := newPlanes(in), newPlanes(out), newPlanes(x)
 	parallel(in.Shape[0]*in.Shape[1], inPlanes.points+outPlanes.points, func(lo, hi int) {
 		inputs, outputs := make([]float64, inPlanes.points), make([]float64, outPlanes.points)
-		var dx []float64
-		if gradient {
-			dx = make([]float64, len(inputs))
-		}
+		from := make([]int, len(outputs))
 		for plane := lo; plane < hi; plane++ {
-			if !gradient || o.Fn == op.Max {
-				xPlanes.load(plane, inputs)
+			if o.Fn == op.Max {
+				maxima(&reaches, xPlanes.load(plane, inputs), outputs, from)
+			} else if !gradient {
+				blend(&reaches, xPlanes.load(plane, inputs), outputs)
 			}
-			if gradient {
-				clear(dx)
-				outPlanes.load(plane, outputs)
-			}
-			slidePlane(&reaches, o.Fn == op.Max, inputs, outputs, dx)
-			if gradient {
-				inPlanes.store(plane, dx)
-			} else {
+			if !gradient {
 				outPlanes.store(plane, outputs)
+				continue
 			}
+			if dy := outPlanes.load(plane, outputs); o.Fn == op.Max {
+				route(from, inputs, dy)
+			} else {
+				spread(&reaches, inputs, dy)
+			}
+			inPlanes.store(plane, inputs)
 		}
 	})
 }
 
-// slidePlane computes y from x or, if there is a dx, adds to it the gradient that y holds.
-func slidePlane(reaches *[3][]reach, isMax bool, x, y, dx []float64) {
-	i := 0
-	for d := range reaches[0] {
-		for h := range reaches[1] {
-			for w := range reaches[2] {
-				win := window{&reaches[0][d], &reaches[1][h], &reaches[2][w]}
-				switch {
-				case isMax && dx == nil:
-					_, y[i] = win.largest(x)
-				case isMax:
-					if at, _ := win.largest(x); at != outside {
-						dx[at] += y[i]
-					}
-				case dx == nil:
-					y[i] = 0
-					win.each(func(at int, weight float64) { y[i] += weight * x[at] })
-				default:
-					win.each(func(at int, weight float64) { dx[at] += weight * y[i] })
+// eachLine visits every line of inputs that a line of outputs reads, in row-major order. It passes
+// the offsets of both in their planes, and the weight of the first two axes.
+func eachLine(reaches *[3][]reach, visit func(in, out int, weight float64)) {
+	out := 0
+	for _, d := range reaches[0] {
+		for _, h := range reaches[1] {
+			for i := range d.count {
+				for j := range h.count {
+					visit(d.first+i*d.step+h.first+j*h.step, out, d.weight(i)*h.weight(j))
 				}
-				i++
 			}
+			out += len(reaches[2])
 		}
 	}
 }
 
-func (win window) each(visit func(at int, weight float64)) {
-	for d := range win.d.count {
-		for h := range win.h.count {
-			at, weight := win.d.first+d*win.d.step+win.h.first+h*win.h.step+win.w.first, win.d.weight(d)*win.h.weight(h)
-			for w := range win.w.count {
-				visit(at+w*win.w.step, weight*win.w.weight(w))
+// blend computes each output as the weighted sum of its inputs.
+func blend(reaches *[3][]reach, x, y []float64) {
+	clear(y)
+	eachLine(reaches, func(in, out int, weight float64) {
+		for i, w := range reaches[2] {
+			for k := range w.count {
+				y[out+i] += weight * w.weight(k) * x[in+w.first+k*w.step]
 			}
-		}
-	}
-}
-
-// largest returns the first maximum or, like PyTorch, the last NaN.
-func (win window) largest(x []float64) (best int, value float64) {
-	best, value = outside, math.Inf(-1)
-	win.each(func(at int, _ float64) {
-		if v := x[at]; v > value || math.IsNaN(v) || best == outside {
-			best, value = at, v
 		}
 	})
-	return best, value
+}
+
+// spread is the transpose of blend.
+func spread(reaches *[3][]reach, dx, dy []float64) {
+	clear(dx)
+	eachLine(reaches, func(in, out int, weight float64) {
+		for i, w := range reaches[2] {
+			for k := range w.count {
+				dx[in+w.first+k*w.step] += weight * w.weight(k) * dy[out+i]
+			}
+		}
+	})
+}
+
+// maxima finds the input that each output takes: the first maximum or, like PyTorch, the last NaN.
+// An output with no inputs gets -Inf, from outside.
+func maxima(reaches *[3][]reach, x, y []float64, from []int) {
+	for i := range y {
+		y[i], from[i] = math.Inf(-1), outside
+	}
+	eachLine(reaches, func(in, out int, _ float64) {
+		x, y, from := x, y[out:], from[out:]
+		for i := range reaches[2] {
+			w, largest, best := &reaches[2][i], y[i], from[i]
+			for k := range w.count {
+				at := in + w.first + k*w.step
+				v := x[at]
+				if best == outside || math.IsNaN(v) {
+					largest, best = v, at
+				}
+				if v > largest { // on its own, so that it needs no branch
+					best = at
+				}
+				largest = max(largest, v)
+			}
+			y[i], from[i] = largest, best
+		}
+	})
+}
+
+// route gives each output's gradient to the input that it took.
+func route(from []int, dx, dy []float64) {
+	clear(dx)
+	for i, at := range from {
+		if at != outside {
+			dx[at] += dy[i]
+		}
+	}
 }
 
 // planes copies the planes of a volume to and from dense arrays.
@@ -186,11 +210,13 @@ func (p planes) start(plane int) int {
 	return plane/p.Shape[1]*p.Strides[0] + plane%p.Shape[1]*p.Strides[1]
 }
 
-func (p planes) load(plane int, dense []float64) {
+func (p planes) load(plane int, dense []float64) []float64 {
+	rest := dense
 	for _, line := range p.lines {
 		line.at += p.start(plane)
-		dense = dense[len(load(dense, line)):]
+		rest = rest[len(load(rest, line)):]
 	}
+	return dense
 }
 
 func (p planes) store(plane int, dense []float64) {
