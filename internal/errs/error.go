@@ -10,7 +10,7 @@ import (
 	pkgerrors "github.com/pkg/errors"
 )
 
-// The kinds of error. Every [Error] matches exactly one with errors.Is.
+// The kinds of error. Every [Error] matches one with errors.Is, or else the error of the context that ended it.
 var (
 	ErrShape        = errors.New("shape")
 	ErrDType        = errors.New("dtype")
@@ -59,6 +59,16 @@ type Candidate struct {
 	Workspace int64   // bytes, layout copies included
 	Micros    float64 // measured GPU time; zero if it was not timed
 	Dropped   string  // why it is not used; empty for the one that is
+}
+
+// Plan is how one kind of operation runs, and why.
+type Plan struct {
+	Operation  string      // the pass, dtype and shapes
+	Name       string      // the engine or kernel, with any copies or split
+	Workspace  int64       // bytes, layout copies included
+	Checked    bool        // the checker has compared its results with the reference
+	Tuned      bool        // it was chosen by timing, not by rank
+	Candidates []Candidate // all that were considered, itself included
 }
 
 // Shortage gives the bytes behind an out-of-memory error.

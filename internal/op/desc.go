@@ -210,3 +210,12 @@ func (d *Desc) Along(axis int, to *Desc) Desc {
 	e.Strides[axis] = d.Strides[0]
 	return e
 }
+
+// Axis checks a caller's axis, and resolves a negative one from the end.
+func (d *Desc) Axis(axis int) (int, *errs.Error) {
+	if axis < -d.Rank || axis >= d.Rank {
+		return 0, errs.New(errs.ErrArgument, "shape %v has no axis %d: its %d axes are 0 to %d, or -%d to -1 from the end",
+			d.Dims(), axis, d.Rank, d.Rank-1, d.Rank)
+	}
+	return (axis + d.Rank) % d.Rank, nil
+}

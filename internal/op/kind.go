@@ -169,7 +169,7 @@ func (k *Key) Writes(s Slot) bool {
 	switch {
 	case k.Has(Check), k.Kind == Scan:
 		return s == Index
-	case k.Kind.IsConv():
+	case k.Kind.IsConv() && !k.Has(Gradient):
 		return s == k.Kind.Output()
 	case k.Kind == Map, k.Kind == Reduce:
 		return s == Out

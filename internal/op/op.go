@@ -100,6 +100,7 @@ type Args struct {
 	Ptr     [Slots]uintptr
 	Scalars [6]float64 // S0 to S5 in the kinds' comments
 	Seed    uint64
+	Tag     int64  // for [BadData], if the operation reports any
 	Title   string // the operator as users know it, such as "conv2d"
 	Name    string // the layer's name or the caller's label
 	Site    Site

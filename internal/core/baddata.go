@@ -1,0 +1,70 @@
+package core
+
+import (
+	"sync"
+
+	"github.com/safednn/safednn/internal/op"
+)
+
+// maxReporters bounds the table, as callers' labels can be endless. Later operations are reported without a name.
+const maxReporters = 1 << 14
+
+type reporter struct {
+	kind        op.Kind
+	title, name string
+	site        op.Site
+}
+
+// reporters numbers the operations that can refuse data on the device. A stream shares it with its graphs.
+type reporters struct {
+	mu   sync.Mutex
+	tags map[reporter]int64
+	list []reporter
+}
+
+func (r *reporters) tag(o *op.Op) int64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	key := reporter{o.Kind, o.Title, o.Name, o.Site}
+	if r.tags[key] == 0 && len(r.list) >= maxReporters {
+		key = reporter{kind: o.Kind, title: o.Title}
+	}
+	if r.tags[key] == 0 {
+		if r.tags == nil {
+			r.tags = map[reporter]int64{}
+		}
+		r.list = append(r.list, key)
+		r.tags[key] = int64(len(r.list))
+	}
+	return r.tags[key]
+}
+
+// badData returns the stream's standing report as an error, and clears it.
+func (s *Stream) badData() error {
+	bad, err := s.backend.TakeBadData()
+	if err != nil || bad.Tag == 0 {
+		return err
+	}
+	s.reporter.mu.Lock()
+	defer s.reporter.mu.Unlock()
+	from := s.reporter.list[bad.Tag-1]
+	e := op.Refusal(from.kind, bad)
+	e.Op, e.Name, e.Site, e.Environment = from.title, from.name, from.site.String(), s.Device.Backend.Info().Environment
+	return e
+}
+
+// scanOutputs queues a search for NaN and infinities in what o wrote.
+func (s *Stream) scanOutputs(o *op.Op) error {
+	for slot := range op.Slots {
+		if !o.Operands[slot].DType.IsFloat() || !o.Writes(slot) {
+			continue
+		}
+		scan := op.Op{Key: op.Key{Kind: op.Scan}, Args: op.Args{Title: o.Title, Name: o.Name, Site: o.Site}}
+		scan.Operands[op.X], scan.Ptr[op.X] = o.Operands[slot], o.Ptr[slot]
+		scan.Tag = s.reporter.tag(&scan)
+		if err := s.runner.Run(&scan, &s.work); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,317 @@
+package core
+
+import (
+	"context"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/safednn/safednn/internal/alloc"
+	"github.com/safednn/safednn/internal/backend"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// Call is one operation being described. The first error sticks and later steps do nothing, so an operator
+// reads straight down: [Begin], Use each operand, check if OK, New for an output, then one of Run, Result and End,
+// after which the Call must not be touched. A Call that succeeds makes no Go allocation, except in New.
+type Call struct {
+	op.Op
+
+	scope    *Scope
+	holds    []hold
+	devices  [op.Slots]*Device
+	made     []*Tensor
+	err      error
+	foreign  bool     // err was described elsewhere
+	upstream *failure // an operand's error, which comes before all others
+}
+
+type hold struct {
+	memory *memory
+	slot   op.Slot // op.Slots for an operand outside the key
+	write  bool
+}
+
+var calls = sync.Pool{New: func() any { return new(Call) }}
+
+// Begin starts a call. title is the operator as users know it, and name the layer's, if it has one.
+// A convolution gets the device's Deterministic and TF32 flags.
+func Begin(q Queue, kind op.Kind, title, name string) *Call {
+	c := calls.Get().(*Call) //nolint:errcheck // the pool holds nothing else
+	c.Kind, c.Title, c.Name = kind, title, name
+	if c.scope, c.err = Resolve(q); c.err == nil {
+		s := c.scope
+		s.mu.Lock()
+		if c.Site = s.site; name == "" {
+			c.Name = s.name
+		}
+		closed := s.closed
+		s.mu.Unlock()
+		if closed {
+			c.Failf(errs.ErrClosed, "the scope is closed")
+		}
+		if kind.IsConv() {
+			c.Set(op.Deterministic, s.Device().Config.Deterministic)
+			c.Set(op.TF32, s.Device().Config.TF32)
+		}
+	}
+	if c.Site == (op.Site{}) {
+		c.Site.Here(0)
+	}
+	return c
+}
+
+// OK reports whether nothing has failed.
+func (c *Call) OK() bool { return c.err == nil && c.upstream == nil }
+
+// Fail fails the call, unless err is nil (a nil *errs.Error too) or it has already failed.
+func (c *Call) Fail(err error) {
+	if e, ok := err.(*errs.Error); c.err == nil && (!ok || e != nil) { //nolint:errorlint // tests the value itself
+		c.err = err
+	}
+}
+
+// Failf is Fail with a new error.
+func (c *Call) Failf(kind error, format string, args ...any) {
+	if c.OK() {
+		c.err = errs.New(kind, format, args...)
+	}
+}
+
+// pass fails the call with an error that is to be returned as it is.
+func (c *Call) pass(err error) {
+	if c.err == nil && err != nil {
+		c.err, c.foreign = err, true
+	}
+}
+
+// Use binds an operand, after checking that it is usable and on the queue's device. Set the call's Fn and flags
+// first, as they decide its name in messages. The result is the key's own description: an operator may replace it
+// with another view of the same elements, such as a broadcast.
+func (c *Call) Use(slot op.Slot, t *Tensor) *op.Desc {
+	d := &c.Operands[slot]
+	if c.Ptr[slot] = c.bind(c.Role(slot), t, hold{slot: slot}); t.Device() != nil {
+		*d, c.devices[slot] = t.desc, t.Device()
+		d.Align = op.Alignment(c.Ptr[slot])
+	}
+	return d
+}
+
+// Maybe is Use for an operand that may be nil.
+func (c *Call) Maybe(slot op.Slot, t *Tensor) *op.Desc {
+	if t == nil {
+		return &c.Operands[slot]
+	}
+	return c.Use(slot, t)
+}
+
+// Hold is Use for an operand outside the key, such as one of Op.List. It returns the address.
+func (c *Call) Hold(role string, t *Tensor, write bool) uintptr {
+	return c.bind(role, t, hold{slot: op.Slots, write: write})
+}
+
+func (c *Call) bind(role string, t *Tensor, h hold) uintptr {
+	if t.Failed() {
+		if c.upstream == nil {
+			c.upstream = t.failure
+		}
+		return 0
+	}
+	if t.unusable(role) != nil || !t.storage.pin(false) {
+		c.Fail(t.unusable(role))
+		return 0
+	}
+	h.memory = t.storage.memory
+	c.holds = append(c.holds, h)
+	if c.OK() && t.Device() != c.scope.Device() {
+		c.Fail(misplaced(role, t, c.scope.Device()))
+	}
+	return h.memory.address.Load() + uintptr(t.offset)
+}
+
+func misplaced(role string, t *Tensor, want *Device) *errs.Error {
+	const fix = "move a tensor with tensor.To, and a whole model with nn.Move"
+	have, dims := t.Device(), t.desc.Dims()
+	switch a, b := have.Backend.Info(), want.Backend.Info(); {
+	case a.Name != b.Name:
+		return errs.New(errs.ErrPlacement, "%s %v is on %s, but the stream is on %s: %s", role, dims, a.Name, b.Name, fix)
+	case a.Context != b.Context:
+		return errs.New(errs.ErrPlacement, "%s %v is in CUDA context %#x of %s, but the stream is in another context, %#x: %s",
+			role, dims, a.Context, a.Name, b.Context, fix)
+	}
+	return errs.New(errs.ErrPlacement, "%s %v belongs to another Device opened on %s: share one Device, or %s", role, dims, have.Name, fix)
+}
+
+// New allocates an output in the queue's scope and binds it. It returns nil if the call has failed,
+// and the tensor is freed if the call fails later.
+func (c *Call) New(slot op.Slot, d op.Desc) *Tensor {
+	if !c.OK() {
+		return nil
+	}
+	t, err := c.scope.allocate(d)
+	if c.Fail(err); err != nil {
+		return nil
+	}
+	c.made = append(c.made, t)
+	c.Use(slot, t)
+	return t
+}
+
+// Run checks for overlapping operands, queues the operation and ends the call.
+func (c *Call) Run() error {
+	c.submit()
+	return c.End()
+}
+
+// Result is Run for a layer: it returns t, or a tensor that carries the error.
+func (c *Call) Result(t *Tensor) *Tensor {
+	c.submit()
+	return c.Yield(t)
+}
+
+// Yield is Result without running anything.
+func (c *Call) Yield(t *Tensor) *Tensor {
+	scope, upstream := c.scope, c.upstream
+	switch err := c.finish(); {
+	case upstream != nil:
+		return &Tensor{failure: upstream}
+	case err != nil:
+		return Failed(scope, err)
+	}
+	return t
+}
+
+// End ends the call without running it, and returns its error.
+func (c *Call) End() error {
+	upstream := c.upstream
+	if err := c.finish(); upstream == nil {
+		return err
+	}
+	return upstream.take()
+}
+
+// Ready fails the call if its stream could not take an operation.
+func (c *Call) Ready() { c.locked(context.Background(), func(*Stream) error { return nil }) }
+
+// RunWith is Run with the caller's function f queueing the work, on a locked OS thread.
+func (c *Call) RunWith(f func(backend.Raw) error) (err error) {
+	defer func() { err = c.End() }() // f may panic
+	if c.OK() {
+		c.Fail(c.CheckAliasing())
+	}
+	c.queue(context.Background(), func(s *Stream) error {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		s.thread.Store(int64(unix.Gettid()))
+		defer s.thread.Store(0)
+		return s.runner.External(&c.Op, f)
+	})
+	return nil
+}
+
+func (c *Call) submit() {
+	if c.OK() {
+		c.Fail(c.CheckAliasing())
+	}
+	c.queue(context.Background(), func(s *Stream) error {
+		defer s.work.release()
+		if c.Reports() {
+			c.Tag = s.reporter.tag(&c.Op)
+		}
+		err := s.runner.Run(&c.Op, &s.work)
+		if err == nil && s.Device.Config.CheckNumerics {
+			err = s.scanOutputs(&c.Op)
+		}
+		return err
+	})
+}
+
+// locked calls f with the stream held, unless the call has failed.
+func (c *Call) locked(ctx context.Context, f func(*Stream) error) {
+	if ctx == nil {
+		c.Failf(errs.ErrArgument, "the context is nil: pass context.Background()")
+	}
+	if !c.OK() {
+		return
+	}
+	s := c.scope.stream
+	if c.Fail(s.lock(ctx)); c.OK() {
+		defer s.unlock()
+		c.Fail(f(s))
+	}
+}
+
+// queue is locked for an f that uses the operands: it orders f after other streams, and notes the use.
+func (c *Call) queue(ctx context.Context, f func(*Stream) error) {
+	c.locked(ctx, func(s *Stream) error {
+		s.Device.Ops.Add(1)
+		for i, h := range c.holds {
+			c.holds[i].write = h.write || h.slot < op.Slots && c.Writes(h.slot)
+		}
+		if s.graph != nil {
+			s.graph.hold(c.holds)
+			return f(s)
+		}
+		defer func() { c.unpin(alloc.Stamp{Clock: s.backend, N: s.backend.Submitted()}) }()
+		s.waits = s.waits[:0]
+		for _, h := range c.holds {
+			s.waits = h.memory.conflicts(s.waits, s.backend, h.write)
+		}
+		for _, w := range s.waits {
+			if err := s.backend.After(w); err != nil {
+				return err
+			}
+		}
+		return f(s)
+	})
+}
+
+func (c *Call) unpin(use alloc.Stamp) {
+	for _, h := range c.holds {
+		h.memory.unpin(use, h.write && use.Clock != nil)
+	}
+	clear(c.holds)
+	c.holds = c.holds[:0]
+}
+
+func (c *Call) finish() error {
+	c.unpin(alloc.Stamp{})
+	err := c.err
+	if !c.OK() {
+		err = c.describe()
+		for _, t := range c.made {
+			t.Free()
+		}
+	}
+	clear(c.made)
+	*c = Call{holds: c.holds, made: c.made[:0]}
+	calls.Put(c)
+	return err
+}
+
+// describe adds the call's parameters to its error. A fault, and an error that names its operator, stay as they are.
+func (c *Call) describe() error {
+	bare, ok := c.err.(*errs.Error) //nolint:errorlint // a wrapped error is somebody else's
+	if c.foreign || c.upstream != nil || ok && (bare.Op != "" || bare.Fault != nil) {
+		return c.err
+	}
+	if !ok {
+		bare = errs.New(errs.ErrArgument, "%w", c.err)
+	}
+	e := *bare // goroutines that wait for one plan share its error
+	c.Describe(&e, func(s op.Slot) string {
+		if c.devices[s] == nil {
+			return "unallocated"
+		}
+		return c.devices[s].Name
+	})
+	if e.Case == "" {
+		e.Case = c.Case("")
+	}
+	if c.scope != nil && e.Environment == "" {
+		e.Environment = c.scope.Device().Backend.Info().Environment
+	}
+	return &e
+}

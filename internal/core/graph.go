@@ -1,0 +1,141 @@
+package core
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/safednn/safednn/internal/alloc"
+	"github.com/safednn/safednn/internal/backend"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// Graph is a captured sequence of operations, with all the memory that they use.
+type Graph struct {
+	name    string
+	stream  *Stream // where it is launched; its lock guards closed
+	capture *Stream
+	scope   *Scope
+	backend backend.Graph
+	closed  bool
+
+	used  map[*memory]bool // during the capture: whether each is written
+	holds []hold           // after it
+}
+
+// Capture records what f queues on the scope that it is given. Nothing runs until the graph is launched.
+func Capture(q Queue, name string, markers bool, f func(*Scope) error) (_ *Graph, err error) {
+	g := &Graph{name: name, used: map[*memory]bool{}}
+	c := Begin(q, op.External, "capture", name)
+	c.locked(context.Background(), func(s *Stream) (err error) {
+		if err = s.refuseInCapture("another capture"); err != nil {
+			return err
+		}
+		if g.backend, err = s.backend.Capture(name, markers); err != nil {
+			return err
+		}
+		g.stream, g.capture = s, newStream(s.Device, s.backend, g.backend, alloc.ForGraph)
+		g.capture.graph, g.capture.reporter = g, s.reporter
+		g.scope = g.capture.Root.Child()
+		s.graphs[g] = struct{}{}
+		return nil
+	})
+	if err := c.End(); err != nil {
+		return nil, err
+	}
+	finished := false
+	defer func() {
+		if !finished { // f failed, or panicked
+			err = cmp.Or(err, g.Close())
+		}
+	}()
+	if err := f(g.scope); err != nil {
+		return nil, err
+	}
+	c = Begin(g.scope, op.External, "capture", name)
+	c.pass(cmp.Or(g.scope.unread(), g.capture.Root.unread()))
+	c.locked(context.Background(), func(*Stream) error { return g.finish() })
+	if err := c.End(); err != nil {
+		return nil, err
+	}
+	finished = true
+	return g, nil
+}
+
+// hold notes the operands of a captured operation. Memory from outside is pinned at once. The graph's own
+// may be freed and used again within the capture, so it is pinned only if it is alive at the end.
+func (g *Graph) hold(holds []hold) {
+	for _, h := range holds {
+		write, known := g.used[h.memory]
+		if !known && h.memory.capture != g {
+			h.memory.pin(true)
+			g.holds = append(g.holds, hold{memory: h.memory, slot: op.Slots})
+		}
+		g.used[h.memory] = write || h.write
+	}
+}
+
+func (g *Graph) finish() error {
+	g.capture.closed = true
+	for m := range g.used {
+		if m.capture == g && m.pin(false) {
+			g.holds = append(g.holds, hold{memory: m, slot: op.Slots})
+		}
+	}
+	for i, h := range g.holds {
+		g.holds[i].write = g.used[h.memory]
+	}
+	g.used = nil
+	return g.backend.Finish()
+}
+
+// Launch queues one replay.
+func (g *Graph) Launch() error {
+	c := Begin(g.stream.Root, op.External, "graph", g.name)
+	c.locked(context.Background(), func(*Stream) error {
+		for _, h := range g.holds {
+			if h.memory.foreign && h.memory.ended() {
+				return errs.New(errs.ErrClosed, "a wrapped tensor that it uses was freed: keep it until the graph is closed")
+			}
+			h.memory.pin(true)
+			c.holds = append(c.holds, h)
+		}
+		return nil
+	})
+	c.queue(context.Background(), func(*Stream) error {
+		if g.closed {
+			return errs.New(errs.ErrClosed, "the graph is closed")
+		}
+		return g.backend.Launch(&c.Op)
+	})
+	return c.End()
+}
+
+// Close waits for the graph's launches and frees what it holds.
+func (g *Graph) Close() error {
+	s := g.stream
+	if err := s.take(context.Background()); err != nil {
+		return err
+	}
+	defer s.unlock()
+	if g.closed {
+		return nil
+	}
+	return cmp.Or(s.backend.Reach(s.backend.Submitted()), g.release())
+}
+
+// release is called with the stream held and idle.
+func (g *Graph) release() error {
+	if err := g.capture.take(context.Background()); err != nil {
+		return err
+	}
+	defer g.capture.unlock()
+	g.closed, g.capture.closed = true, true
+	delete(g.stream.graphs, g)
+	_ = g.scope.Close() // Capture has returned any error that it holds
+	for _, h := range g.holds {
+		h.memory.unpin(alloc.Stamp{}, false)
+	}
+	g.holds = nil
+	return cmp.Or(g.backend.Close(), g.capture.arena.Retire())
+}

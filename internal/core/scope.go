@@ -1,0 +1,199 @@
+package core
+
+import (
+	"cmp"
+	"reflect"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// Queue is a stream or a scope. Public types become one by embedding a [Handle].
+type Queue interface{ target() *Scope }
+
+// Handle holds a scope without exposing it.
+type Handle struct{ scope *Scope }
+
+// HandleOf wraps a scope.
+func HandleOf(s *Scope) Handle { return Handle{s} }
+
+func (h *Handle) target() *Scope  { return h.scope }
+func (h *Handle) attach(s *Scope) { h.scope = s }
+
+// Attach makes a zero cudnn.Scope stand for s, so that the packages above cudnn can pass s to public functions.
+func Attach(public interface{ attach(*Scope) }, s *Scope) { public.attach(s) }
+
+// Resolve returns the scope behind q.
+func Resolve(q Queue) (*Scope, error) {
+	if q != nil {
+		if v := reflect.ValueOf(q); v.Kind() != reflect.Pointer || !v.IsNil() {
+			if s := q.target(); s != nil {
+				return s, nil
+			}
+		}
+	}
+	return nil, errs.New(errs.ErrArgument, "the stream or scope is nil: make one with Device.NewStream, and check its error")
+}
+
+// Scope owns the tensors that are made through it. A stream's root scope owns none.
+type Scope struct {
+	stream *Stream
+	parent *Scope
+
+	mu       sync.Mutex
+	closed   bool
+	storages []*storage
+	children []*Scope
+	failures []*failure
+	name     string
+	site     op.Site
+}
+
+// failure is the error that a tensor carries in place of data.
+type failure struct {
+	err  error
+	read atomic.Bool
+}
+
+func (f *failure) take() error {
+	f.read.Store(true)
+	return f.err
+}
+
+func (s *Scope) target() *Scope { return s }
+
+// Device returns the scope's device.
+func (s *Scope) Device() *Device { return s.stream.Device }
+
+// Stream returns the stream, or the capture, that the scope's work goes to.
+func (s *Scope) Stream() *Stream { return s.stream }
+
+// Capturing reports whether the scope's work is recorded in a graph.
+func (s *Scope) Capturing() bool { return s.stream.graph != nil }
+
+// Lasting returns where to make what must outlive s, such as gradients and optimizer state: a queue that owns
+// nothing, and that runs its work at once even if s is a capture.
+func (s *Scope) Lasting() *Scope {
+	if g := s.stream.graph; g != nil {
+		return g.stream.Root
+	}
+	return s.stream.Root
+}
+
+// Child opens a scope inside s.
+func (s *Scope) Child() *Scope {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	child := &Scope{stream: s.stream, parent: s, closed: s.closed, name: s.name, site: s.site}
+	if s.parent != nil && !s.closed { // a root holds no children, so that forgotten ones are reclaimed
+		s.children = append(s.children, child)
+	}
+	return child
+}
+
+// Label sets the name and call site of later calls that have none of their own.
+func (s *Scope) Label(name string, site op.Site) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.name, s.site = name, site
+}
+
+// Close frees the scope's tensors and closes the scopes inside it. It returns the first error that nobody read.
+func (s *Scope) Close() error {
+	s.mu.Lock()
+	storages, children := s.storages, s.children
+	s.closed, s.storages, s.children = true, nil, nil
+	s.mu.Unlock()
+
+	err := s.unread()
+	for _, child := range children {
+		err = cmp.Or(err, child.Close())
+	}
+	for _, st := range storages {
+		st.free(byScope)
+	}
+	if p := s.parent; p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.children = without(p.children, s)
+	}
+	return err
+}
+
+// without removes x from a list in which it is likely to be near the end.
+func without[T comparable](list []T, x T) []T {
+	for i, v := range slices.Backward(list) {
+		if v == x {
+			return slices.Delete(list, i, i+1)
+		}
+	}
+	return list
+}
+
+func (s *Scope) unread() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	failures := s.failures
+	s.failures = nil
+	for _, f := range failures {
+		if !f.read.Load() {
+			return f.take()
+		}
+	}
+	return nil
+}
+
+// watch makes the scope report f if nobody else reads it.
+func (s *Scope) watch(f *failure) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	const most = 64 // only the first is reported, but some may yet be read
+	if s.failures = slices.DeleteFunc(s.failures, func(f *failure) bool { return f.read.Load() }); len(s.failures) < most {
+		s.failures = append(s.failures, f)
+	}
+}
+
+// own makes st the scope's. If the scope has closed meanwhile, st is freed.
+func (s *Scope) own(st *storage) {
+	if s.parent == nil {
+		return
+	}
+	s.mu.Lock()
+	closed := s.closed
+	if !closed {
+		s.storages = append(s.storages, st)
+		st.scope.Store(s)
+	}
+	s.mu.Unlock()
+	if closed {
+		st.free(byScope)
+	}
+}
+
+// disown reports whether st was the scope's.
+func (s *Scope) disown(st *storage) bool {
+	if !st.scope.CompareAndSwap(s, nil) {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.storages = without(s.storages, st)
+	return true
+}
+
+// Keep moves t, if it belongs to s, to the scope around s.
+func (s *Scope) Keep(t *Tensor) {
+	switch {
+	case t == nil || s.parent == nil:
+	case t.failure != nil:
+		s.mu.Lock()
+		s.failures = without(s.failures, t.failure)
+		s.mu.Unlock()
+		s.parent.watch(t.failure)
+	case t.storage != nil && s.disown(t.storage):
+		s.parent.own(t.storage)
+	}
+}

@@ -1,0 +1,95 @@
+// Package cpu is the back end in pure Go: the default without a GPU, and the reference for one.
+// An operation runs on the goroutine that submits it, with help from as many as there are cores.
+package cpu
+
+import (
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/safednn/safednn/internal/alloc"
+	"github.com/safednn/safednn/internal/backend"
+	"github.com/safednn/safednn/internal/errs"
+)
+
+type device struct {
+	info      backend.Info
+	allocator *alloc.Allocator
+}
+
+// Open returns the CPU device. Without a memory limit it takes the machine's memory as one, as
+// Linux would grant more and then kill the process.
+func Open(cfg backend.Config) (backend.Device, error) {
+	var system unix.Sysinfo_t
+	if err := unix.Sysinfo(&system); err != nil {
+		return nil, errs.New(errs.ErrInstallation, "cannot read the size of memory: %w", err)
+	}
+	pages := &pages{total: int64(system.Totalram) * int64(system.Unit), mapped: map[uintptr][]byte{}}
+	model := fmt.Sprintf("%s CPU, %d threads", runtime.GOARCH, runtime.GOMAXPROCS(0))
+	return &device{
+		info:      backend.Info{Name: "cpu", Model: model, Environment: model},
+		allocator: alloc.New(pages, cfg.MemoryLimit),
+	}, nil
+}
+
+func (d *device) Info() backend.Info          { return d.info }
+func (d *device) Allocator() *alloc.Allocator { return d.allocator }
+func (d *device) Share(string)                {}
+func (d *device) Err() error                  { return nil }
+func (d *device) Probe() error                { return nil }
+func (d *device) Faulted() <-chan struct{}    { return nil }
+func (d *device) Plans() []errs.Plan          { return nil }
+func (d *device) Stats() backend.Stats        { return backend.Stats{} }
+func (d *device) Close() error                { return d.allocator.Close() }
+
+func (d *device) NewStream(adopt uintptr) (backend.Stream, error) {
+	if adopt != 0 {
+		return nil, errs.New(errs.ErrPlacement, "the cpu device cannot adopt CUDA stream %#x: open a cuda device", adopt)
+	}
+	return new(stream), nil
+}
+
+func (d *device) Inspect(address uintptr, _ int64) error {
+	return errs.New(errs.ErrPlacement, "the cpu device cannot check the bare address %#x: use tensor.WrapSlice, or a cuda device", address)
+}
+
+// pages is memory outside the Go heap, which the collector neither scans nor counts.
+type pages struct {
+	mu          sync.Mutex
+	total, held int64
+	mapped      map[uintptr][]byte
+}
+
+func (p *pages) Alloc(bytes int64) (uintptr, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if bytes > p.total-p.held {
+		return 0, errs.New(errs.ErrOutOfMemory, "%s is more than the machine has left", alloc.Size(bytes))
+	}
+	memory, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return 0, errs.New(errs.ErrOutOfMemory, "mmap: %w", err)
+	}
+	address := uintptr(unsafe.Pointer(&memory[0]))
+	p.mapped[address] = memory
+	p.held += bytes
+	return address, nil
+}
+
+func (p *pages) Free(address uintptr) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	memory := p.mapped[address]
+	delete(p.mapped, address)
+	p.held -= int64(len(memory))
+	return unix.Munmap(memory)
+}
+
+func (p *pages) Available() (int64, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.total - p.held, nil
+}
