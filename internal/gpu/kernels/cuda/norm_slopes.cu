@@ -1,0 +1,28 @@
+// Backward, second step: a block turns partial sums into the parameter gradients of one channel, or into the
+// slopes of one statistic.
+#include "norm.cuh"
+
+template <class V> DEVICE void write(void* vector, int64 i, double value) {
+  if (vector && threadIdx.x == 0) ((V*)vector)[i] = narrow<V>(value);
+}
+
+extern "C" __global__ void safednn_norm_slopes(Params p) {
+  for (int64 job = blockIdx.x; job < p.channels + p.statistics; job += gridDim.x) {
+    if (job < p.channels) {
+      Real dbias = element<DBIAS_T>(p.accumulate_dbias ? p.dbias : nullptr, job);
+      Real dweight = element<DWEIGHT_T>(p.accumulate_dweight ? p.dweight : nullptr, job);
+      Pair sums = total(p.batches * p.shares,
+                        [&](int64 i) { return p.partials[(i / p.shares * p.channels + job) * p.shares + i % p.shares]; });
+      write<DBIAS_T>(p.dbias, job, dbias + sums.v[0]);
+      write<DWEIGHT_T>(p.dweight, job, dweight + sums.v[1]);
+    } else {
+      int64 s = job - p.channels, first = s * p.group;
+      Pair sums = total(p.group * p.shares, [&](int64 i) {
+        Pair partial = p.partials[first * p.shares + i];
+        double weight = element<WEIGHT_T>(p.weight, first % p.channels + i / p.shares, 1);
+        return Pair{{weight * partial.v[0], weight * partial.v[1]}};
+      });
+      if (threadIdx.x == 0) p.slopes[s] = {{sums.v[0] / p.values, sums.v[1] / p.values}};
+    }
+  }
+}

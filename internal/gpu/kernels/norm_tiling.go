@@ -1,0 +1,99 @@
+package kernels
+
+import (
+	"math/bits"
+
+	"github.com/safednn/safednn/internal/op"
+)
+
+const (
+	normThreads  = 256 // THREADS and RESIDENT in cuda/norm_walk.cuh
+	normResident = 2
+	normWidest   = 32  // threads across a dense matrix: with 8 columns each, every column still has a thread to own it
+	normFewest   = 4   // rows for a thread, below which starting a block costs more than it gains
+	normMost     = 512 // rows for a thread, above which sums in float32 lose accuracy
+)
+
+// normTiling is how a norm's work is divided. Its numbers are those of Params and Tiling in cuda/norm.cuh.
+type normTiling struct {
+	layout        op.Layout // of X
+	vector        int
+	planes, mixed bool
+
+	batches, channels, group, shares, statistics int
+	values, length, stride, inner, outer         int
+	rows, columns, pitch, run                    int
+	width, depth, tiles, parts, steps            int
+}
+
+// tileNorm divides an X that is not empty.
+func tileNorm(k *op.Key, batches, groups, multiprocessors int) normTiling {
+	x := &k.Operands[op.X]
+	channels := x.Shape[1]
+	plane := x.Len() / (x.Shape[0] * channels)
+	t := normTiling{layout: op.ChannelsLast, batches: batches, channels: channels, group: channels / groups,
+		statistics: batches * groups, values: x.Len() / (batches * groups), length: x.Len() / batches,
+		stride: 1, inner: channels, outer: plane}
+	if !x.Is(op.ChannelsLast) {
+		t.layout, t.stride, t.inner, t.outer = op.ChannelsFirst, plane, plane, channels
+	}
+
+	t.vector = op.MaxAlign / x.DType.Size()
+	for _, s := range []op.Slot{op.X, op.Y, op.Residual, op.DX, op.DY, op.DResidual} {
+		if d := &k.Operands[s]; d.Present() {
+			t.vector = min(t.vector, int(d.Align)/x.DType.Size())
+			t.mixed = t.mixed || !d.Is(t.layout)
+		}
+	}
+	if t.mixed {
+		t.vector = 1
+	}
+
+	// Planes that are short, or that break up vectors, do better as the columns of a matrix of samples,
+	// if that has enough rows to outweigh a partial sum for each column.
+	awkward := plane < 64 || plane < 1024 && plane%t.vector != 0
+	if t.layout == op.ChannelsLast || awkward && x.Shape[0]/batches >= 32 {
+		t.tileMatrix()
+	} else {
+		t.tilePlanes()
+	}
+	t.splitRows(multiprocessors * normResident)
+	t.shares = t.columns / channels * t.parts
+	return t
+}
+
+// tileMatrix sees a batch as a dense matrix, and joins as many of its rows as make whole vectors.
+func (t *normTiling) tileMatrix() {
+	t.vector = vectorFor(t.length, t.vector)
+	t.run = t.stride
+	t.columns = t.channels * t.run
+	t.columns *= t.vector / vectorFor(t.columns, t.vector)
+	t.rows, t.pitch = t.length/t.columns, t.columns
+	t.tiles = ceilDiv(t.columns/t.vector, normWidest)
+	t.width = ceilDiv(t.columns/t.vector, t.tiles)
+	t.depth = normThreads / t.width
+}
+
+// tilePlanes gives each channel of a channels-first batch its own threads.
+func (t *normTiling) tilePlanes() {
+	t.planes, t.vector = true, vectorFor(t.inner, t.vector)
+	t.run, t.columns = 1, t.channels
+	t.rows, t.pitch = t.length/t.channels/t.vector, t.channels*t.inner
+	t.depth = min(1<<bits.Len(uint(t.rows/(4*normFewest))), normThreads)
+	t.width = normThreads / t.depth
+	t.tiles = ceilDiv(t.columns, t.width)
+}
+
+// splitRows deals the rows out to blocks, so that these make whole waves on a GPU that holds that many at once.
+func (t *normTiling) splitRows(wave int) {
+	blocks, steps := t.batches*t.tiles, ceilDiv(t.rows, t.depth)
+	t.parts = max(min(wave/blocks, steps/normFewest), ceilDiv(steps, normMost))
+	ragged := func(n int) bool { return 10*n < 9*ceilDiv(n, wave)*wave }
+	for ragged(blocks*t.parts) && steps/(t.parts+1) >= 4*normFewest {
+		t.parts++
+	}
+	t.steps = ceilDiv(steps, t.parts)
+}
+
+// vectorFor returns the largest power of two that divides both n and most, itself a power of two.
+func vectorFor(n, most int) int { return 1 << bits.TrailingZeros(uint(n|most)) }
