@@ -90,11 +90,12 @@
   X(cudnnStatus_t, cudnnBackendExecute,                                                                                \
     (cudnnHandle_t h, cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t pack), (h, plan, pack))
 
-// These return no status and need no context.
+// These need no context and leave no explanation.
 #define CUDNN_PLAIN_API(X)                                                                                             \
   X(size_t, cudnnGetVersion, (void), ())                                                                               \
   X(size_t, cudnnGetCudartVersion, (void), ())                                                                         \
   X(size_t, cudnnGetMaxDeviceVersion, (void), ())                                                                      \
+  X(cudnnStatus_t, cudnnCnnVersionCheck, (void), ())                                                                   \
   X(void, cudnnGetLastErrorString, (char *text, size_t size), (text, size))
 
 #define NVRTC_API(X)                                                                                                   \

@@ -147,6 +147,9 @@ func LoadCuDNN(path string) (CuDNN, error) {
 	if _, err := cudnnTable.bind(path, func(l unsafe.Pointer) *C.char { return C.bind_cudnn(l) }); err != nil {
 		return CuDNN{}, err
 	}
+	if status := C.go_cudnnCnnVersionCheck(); status != 0 {
+		return CuDNN{}, Failure("cudnnCnnVersionCheck", errs.Status(status), 0, "")
+	}
 	return CuDNN{
 		Version:       int(C.go_cudnnGetVersion()),
 		CUDA:          int(C.go_cudnnGetCudartVersion()),

@@ -2,6 +2,7 @@ package install
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -54,18 +55,19 @@ func (s *stack) loadCuDNN() (string, *problem) {
 	}
 	folder := s.chosen.folder()
 	reinstall := getCuDNN.command(folder, 0)
+	mixed := func(name string, err error) *problem {
+		return &problem{fmt.Sprintf("%q mixes releases of cuDNN: %s is not from %s, as %s is (%v)",
+			folder, name, s.chosen.version(), graph, err), reinstall, err}
+	}
 	for _, name := range required {
-		_, err := driver.Load(filepath.Join(folder, name))
-		if err == nil {
-			continue
+		switch _, err := driver.Load(filepath.Join(folder, name)); {
+		case err == nil:
+		case strings.Contains(err.Error(), "undefined symbol"):
+			// The engines hold no version, but they link to the graph library's internals, which change with it.
+			return "", mixed(name, err)
+		default:
+			return "", &problem{fmt.Sprintf("%s of %v does not load: %v", name, s.chosen, err), reinstall, err}
 		}
-		what := fmt.Sprintf("%s of %v does not load: %v", name, s.chosen, err)
-		// The engines hold no version, but they link to the graph library's internals, which change with it.
-		if e := errs.As(err); strings.Contains(e.Explanation, "undefined symbol") {
-			what = fmt.Sprintf("%q mixes releases of cuDNN: %s does not link with %s of %s (%s)",
-				folder, name, graph, s.chosen.version(), e.Explanation)
-		}
-		return "", &problem{what, reinstall, err}
 	}
 	for _, path := range glob(folder, "libcudnn_*.so.9") {
 		if !slices.Contains(required, filepath.Base(path)) {
@@ -73,11 +75,17 @@ func (s *stack) loadCuDNN() (string, *problem) {
 		}
 	}
 	var err error
-	if s.cudnn, err = driver.LoadCuDNN(s.chosen.file); err != nil {
+	s.cudnn, err = driver.LoadCuDNN(s.chosen.file)
+	if p := s.strangers(); p != nil {
+		return "", p
+	}
+	switch {
+	case errors.Is(err, errs.StatusVersionMismatch):
+		return "", mixed("libcudnn_cnn.so.9", err)
+	case err != nil:
 		return "", &problem{fmt.Sprintf("%v does not work: %v", s.chosen, err), reinstall, err}
 	}
-	return fmt.Sprintf("%v, built for CUDA %s", release(s.cudnn.Version), cudaName(s.cudnn.CUDA)),
-		cmp.Or(s.strangers(), s.fitsModule())
+	return fmt.Sprintf("%v, built for CUDA %s", release(s.cudnn.Version), cudaName(s.cudnn.CUDA)), s.fitsModule()
 }
 
 // strangers finds a part of another cuDNN in the process. cuDNN asks the loader for each part under its full version
