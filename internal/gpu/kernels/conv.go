@@ -5,10 +5,12 @@ import (
 	"github.com/safednn/safednn/internal/op"
 )
 
+// convPasses are the endings of the kernels' names.
+var convPasses = map[op.Kind]string{op.ConvForward: "forward", op.ConvData: "data", op.ConvWeight: "weight"}
+
 // conv lowers a convolution, or its check, to kernels that take every size at run time.
 func (b *builder) conv(k *op.Key) {
-	pass := map[op.Kind]string{op.ConvForward: "forward", op.ConvData: "data", op.ConvWeight: "weight"}[k.Kind]
-	outputs := k.Operands[k.Kind.Output()].Len()
+	pass, outputs := convPasses[k.Kind], k.Operands[k.Kind.Output()].Len()
 	if k.Has(op.Check) {
 		b.convCheck(k, pass, outputs)
 		return
@@ -86,5 +88,3 @@ func optionalOperand(k *op.Key, s op.Slot) driver.Arg {
 	}
 	return operand(s)
 }
-
-func (l *Library) specializedConv(*op.Key) []Variant { return nil }

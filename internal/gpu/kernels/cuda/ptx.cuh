@@ -29,3 +29,33 @@ __device__ __forceinline__ unsigned long long global_nanos() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
   return t;
 }
+
+#if __CUDA_ARCH__ >= 800
+// The larger of each of two pairs of packed values, or NaN if either is.
+__device__ __forceinline__ unsigned max_half_pair(unsigned a, unsigned b) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ __forceinline__ unsigned max_bfloat_pair(unsigned a, unsigned b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
+
+// mma_16x8x16 adds the product of a 16x16 and a 16x8 matrix of float16 or bfloat16 to a 16x8 one, across a whole warp.
+// It needs sm_80. With r = lane/4 and i = 2*(lane%4), each word holds two neighbours along the axis that is summed:
+// a0 to a3 start at (r, i), (r+8, i), (r, i+8) and (r+8, i+8), and b0 and b1 at (i, r) and (i+8, r).
+// c is the elements (r, i), (r, i+1), (r+8, i) and (r+8, i+1).
+template <bool BFLOAT>
+__device__ __forceinline__ void mma_16x8x16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+#define MMA(types)                                                                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if (BFLOAT) {
+    MMA("bf16.bf16");
+  } else {
+    MMA("f16.f16");
+  }
+#undef MMA
+}

@@ -1,0 +1,189 @@
+package kernels
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/op"
+)
+
+const (
+	// maxConvVariants bounds the compilations that tuning one convolution costs.
+	maxConvVariants = 3
+	// maxStaticShared is the most bytes of shared memory that a kernel can declare.
+	maxStaticShared = 48 << 10
+	// maxFixedIndex bounds the positions and threads of the kernels for one shape, which count them in 32 bits.
+	maxFixedIndex = 1 << 30
+)
+
+// fixedConv is a convolution as conv_fixed.cuh sees it: a forward pass from in to out, or its weight gradient.
+// A data gradient with stride 1 is the forward pass of the mirrored and transposed filter.
+type fixedConv struct {
+	*Library
+	key             op.Key
+	in, filter, out op.Desc // with three spatial axes; filter is that of one group, and its strides may be negative
+	inSlot, outSlot op.Slot
+	filterStart     int // in elements, like groupStep
+	groupStep       int
+	pad             [3]int
+}
+
+// specializedConv lists the kernels for one exact convolution, the most promising first.
+func (l *Library) specializedConv(k *op.Key) []Variant {
+	if c := l.newFixedConv(k); c != nil {
+		return c.variants()
+	}
+	return nil
+}
+
+func (c *fixedConv) variants() []Variant {
+	if c.key.Kind == op.ConvWeight {
+		return c.thinWeight()
+	}
+	variants := slices.Concat(c.dot(), c.stem(), c.mma(), c.thin())
+	return variants[:min(len(variants), maxConvVariants)]
+}
+
+// newFixedConv returns nil for a convolution that the kernels for one shape do not cover.
+func (l *Library) newFixedConv(k *op.Key) *fixedConv {
+	x, w, y := k.Operands[op.X].Volume(), k.Operands[op.W].Volume(), k.Operands[op.Y].Volume()
+	if k.Has(op.Check) || w.DType == op.Float64 || k.Kind == op.ConvData && k.Stride != op.Unit.Stride {
+		return nil
+	}
+	for _, d := range []*op.Desc{&x, &w, &y} {
+		if d.Len() == 0 || max(d.Shape[1], d.Len()/d.Shape[1]) > maxFixedIndex {
+			return nil
+		}
+	}
+	for i, pad := range k.Pad {
+		// A coordinate is a sum of these, with a position rounded up to a whole tile.
+		const limit = maxFixedIndex / 2
+		if k.Stride[i] > limit/(y.Shape[2+i]+16) || k.Dilation[i] > limit/w.Shape[2+i] || max(pad, -pad) > limit {
+			return nil
+		}
+	}
+	c := &fixedConv{Library: l, key: *k, in: x, filter: w, out: y, inSlot: op.X, outSlot: op.Y, pad: k.Pad}
+	f := &c.filter
+	f.Shape[0] /= k.Groups
+	c.groupStep = f.Shape[0] * f.Strides[0]
+	if k.Kind == op.ConvData {
+		c.in, c.out, c.inSlot, c.outSlot = y, x, op.Y, op.X
+		f.Shape[0], f.Shape[1], f.Strides[0], f.Strides[1] = f.Shape[1], f.Shape[0], f.Strides[1], f.Strides[0]
+		for i, taps := range f.Shape[2:5] {
+			c.pad[i] = (taps-1)*k.Dilation[i] - k.Pad[i]
+			c.filterStart += (taps - 1) * f.Strides[2+i]
+			f.Strides[2+i] *= -1
+		}
+	}
+	return c
+}
+
+func (c *fixedConv) positions() int { return c.out.Len() / c.out.Shape[1] }
+
+func (c *fixedConv) taps() int { return c.filter.Shape[2] * c.filter.Shape[3] * c.filter.Shape[4] }
+
+// extent returns how many inputs along a spatial axis some neighbouring outputs meet through some neighbouring taps.
+func (c *fixedConv) extent(axis, outputs, taps int) int {
+	return (outputs-1)*c.key.Stride[axis] + (taps-1)*c.key.Dilation[axis] + 1
+}
+
+// variant launches safednn_conv_KERNEL from conv_KERNEL.cu, with the tuning beside the macros of conv_fixed.cuh.
+// If the tuning has SLICES, the kernel writes that many partial weight gradients, and a second one sums them.
+func (c *fixedConv) variant(kernel, label string, grid dim, threads int, tuning defines) Variant {
+	name := fmt.Sprintf("%s kernel %s", strings.ReplaceAll(kernel, "_", " "), label)
+	return Variant{Name: name, Build: func() (Lowered, error) {
+		k, b := &c.key, c.newBuilder(name)
+		addend, residual := convAddend(k), c.out
+		if k.Operands[addend].Present() {
+			residual = k.Operands[addend].Volume()
+		}
+		bias := op.Dense(c.out.DType, op.ChannelsFirst, 1, c.out.Shape[1], 1, 1, 1)
+		bias.Align = k.Operands[op.Bias].Align
+		macros := defines{
+			"T": c.out.DType, "IN": view(&c.in), "FILTER": view(&c.filter), "OUT": view(&c.out), "BIAS": view(&bias), "RESIDUAL": view(&residual),
+			"STRIDE": commas(k.Stride[:]), "PAD": commas(c.pad[:]), "DILATION": commas(k.Dilation[:]), "GROUPS": k.Groups, "GROUP_STEP": c.groupStep,
+			"HAS_BIAS": k.Operands[op.Bias].Present(), "HAS_RESIDUAL": k.Operands[addend].Present(), "RELU": k.Fn == op.ReLU, "THREADS": threads,
+		}
+		maps.Copy(macros, tuning)
+		var partial driver.Arg
+		parts, sliced := tuning["SLICES"].(int)
+		if sliced {
+			partial = b.reserveSlices(k, parts)
+		}
+		b.launch(launch{file: "conv_" + kernel + ".cu", name: "safednn_conv_" + kernel, defines: macros, grid: grid, block: dim{threads}},
+			c.inSlot, offset(operand(op.W), c.filterStart*c.filter.DType.Size()), op.Bias, addend, c.outSlot, partial)
+		if sliced {
+			b.sumSlices(k, partial, parts)
+		}
+		return b.finish()
+	}}
+}
+
+// view returns the arguments of a View.
+func view(d *op.Desc) string {
+	strides := slices.Clone(d.Strides[:5])
+	for axis, size := range d.Shape[:5] {
+		if size == 1 {
+			strides[axis] = 0
+		}
+	}
+	return commas(slices.Concat([]int{alignedRun(d, 1), alignedRun(d, 4)}, d.Shape[:5], strides))
+}
+
+// alignedRun returns the most elements that an aligned access can move along an axis of a dense operand.
+func alignedRun(d *op.Desc, axis int) int {
+	if d.Strides[axis] != 1 {
+		return 1
+	}
+	return max(min(int(d.Align)/d.DType.Size(), d.Shape[axis]&-d.Shape[axis]), 1)
+}
+
+func commas(values []int) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(values), "[]"), " ", ",")
+}
+
+// largestDivisor returns the largest divisor of n that is at most limit, or 1.
+func largestDivisor(n, limit int) int {
+	d := max(min(n, limit), 1)
+	for n%d != 0 {
+		d--
+	}
+	return d
+}
+
+// distinctVariants drops the variants whose names came earlier.
+func distinctVariants(variants []Variant) []Variant {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(variants, func(v Variant) bool {
+		again := seen[v.Name]
+		seen[v.Name] = true
+		return again
+	})
+}
+
+// dot offers conv_dot.cu for tiny problems, and for a linear layer on a few samples.
+func (c *fixedConv) dot() []Variant {
+	const threads, tiny = 128, 1 << 21
+	channels, positions := c.filter.Shape[1], c.positions()
+	linear := c.taps() == 1 && positions <= 8 && c.filter.Strides[1] == 1
+	if !linear && c.key.Products() > tiny || c.out.Len() > maxFixedIndex/32 {
+		return nil
+	}
+	tileC := min(channels&-channels, op.MaxAlign/c.in.DType.Size())
+	lanes := 1
+	for lanes < min(c.taps()*channels/tileC, 32) {
+		lanes *= 2
+	}
+	tileP, tileK := 1, 1
+	if linear {
+		// Several outputs share the reads of the samples, as long as enough warps remain to keep memory busy.
+		tileP = positions
+		tileK = largestDivisor(c.filter.Shape[0], min(positions, 4, c.out.Shape[1]/(8*c.info.Multiprocessors)))
+	}
+	teams := positions / tileP * c.out.Shape[1] / tileK
+	return []Variant{c.variant("dot", fmt.Sprintf("%dx%d", tileP, tileK), dim{ceilDiv(teams*lanes, threads)}, threads,
+		defines{"LANES": lanes, "TILE_P": tileP, "TILE_K": tileK, "TILE_C": tileC, "UNROLL": min(max(32/(tileP+tileK), 2), 8)})}
+}

@@ -1,0 +1,25 @@
+// What the tensor-core convolutions share. They multiply a matrix of positions by terms with one of terms by output
+// channels, in pieces of 16x16 and 16x8. A warp covers TILE_N pieces across, and there is one group.
+//
+// Lane 4*row + part holds four terms of rows `row` and `row + 8` of the first piece, and the same four terms of column
+// `row` of the second: see mma_16x8x16. A sum does not depend on the order of its terms, so those can be any four that
+// lie together in memory. The order of the columns is free too, and is chosen so that each lane's results are
+// neighbouring channels.
+#pragma once
+#include "conv_fixed.cuh"
+
+constexpr int LANE_CHANNELS = 2 * TILE_N, WARP_CHANNELS = 8 * TILE_N;
+
+// filter_of returns which of the warp's output channels is a column of a piece.
+DEVICE int filter_of(int piece, int column) { return column / 2 * LANE_CHANNELS + 2 * piece + column % 2; }
+
+template <class E> struct IsBFloat { static constexpr bool value = false; };
+template <> struct IsBFloat<bfloat16> { static constexpr bool value = true; };
+
+// multiply adds a product of pieces to sum. Each array is a lane's four terms.
+DEVICE void multiply(float (&sum)[4], const uint32* upper, const uint32* lower, const uint32* column) {
+  mma_16x8x16<IsBFloat<T>::value>(sum, upper[0], lower[0], upper[1], lower[1], column[0], column[1]);
+}
+
+// lane_sum returns one of a lane's channels, in its upper (0) or lower (1) row.
+DEVICE float lane_sum(const float (&sum)[TILE_N][4], int half, int channel) { return sum[channel / 2][2 * half + channel % 2]; }
