@@ -29,11 +29,13 @@ type builder struct {
 	lowered  Lowered
 	launches map[int]launch // by step
 	err      error
+
+	narrowLimit int // tests lower it, to reach 64-bit indexing with small operands
 }
 
 // newBuilder starts a lowering with the given [Lowered.Name].
 func (l *Library) newBuilder(name string) *builder {
-	return &builder{Library: l, lowered: Lowered{Name: name}, launches: map[int]launch{}}
+	return &builder{Library: l, lowered: Lowered{Name: name}, launches: map[int]launch{}, narrowLimit: narrowLimit}
 }
 
 // fail records that the operation cannot be lowered.

@@ -20,6 +20,28 @@ func (b *builder) lower(k *op.Key) {
 		b.batchNorm(k)
 	case op.GroupNorm:
 		b.groupNorm(k)
+	case op.Map:
+		b.mapElements(k)
+	case op.Reduce:
+		b.reduce(k, scalar(0))
+	case op.Random:
+		b.random(k)
+	case op.Dropout:
+		b.dropout(k)
+	case op.Scan:
+		b.scan(k, op.X, 0, 0.0, optionalOperand(k, op.Index))
+	case op.Pool:
+		b.pool(k)
+	case op.Resample:
+		b.resample(k)
+	case op.Softmax:
+		b.softmax(k)
+	case op.CrossEntropy:
+		b.crossEntropy(k)
+	case op.Embedding:
+		b.embedding(k)
+	case op.ScaleGrads, op.SumSquares, op.SGD, op.Adam:
+		b.list(k)
 	default:
 		b.fail("no kernel runs operations of kind %d", k.Kind)
 	}

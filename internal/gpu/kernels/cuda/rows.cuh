@@ -1,0 +1,39 @@
+// Operands of the type T as rows along one axis. A team takes a row, and reads it again from the cache for each pass.
+#pragma once
+#include "index.cuh"
+
+typedef Acc<T> Number;
+
+struct Row {
+  T* data;
+  Index stride;
+
+  DEVICE Number operator[](Index i) const { return widen(data[i * stride]); }
+  DEVICE void set(Index i, Number v) const { data[i * stride] = narrow<T>(v); }
+};
+
+struct Rows {
+  T* data;
+  uint64 stride;
+  Walk walk;
+
+  DEVICE Row operator[](Index row) const { return {data + walk(row), (Index)stride}; }
+};
+
+// for_lane visits a lane's share of a row of n elements.
+template <class Visit> DEVICE void for_lane(const Team& team, Index n, Visit visit) {
+#pragma unroll 4
+  for (Index i = team.lane; i < n; i += team.lanes) visit(i);
+}
+
+DEVICE Number row_maximum(const Team& team, const Row& x, Index n) {
+  Number top = minus_infinity<Number>();
+  for_lane(team, n, [&](Index i) { top = greatest(top, x[i]); });
+  return team.reduce(top, [](Number a, Number b) { return greatest(a, b); });
+}
+
+DEVICE Number row_exponentials(const Team& team, const Row& x, Index n, Number top) {
+  Number sum = 0;
+  for_lane(team, n, [&](Index i) { sum += exp(x[i] - top); });
+  return team.sum(sum);
+}

@@ -1,0 +1,222 @@
+package kernels
+
+import (
+	"bytes"
+	"encoding/binary"
+	"flag"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/gpu/install"
+	"github.com/safednn/safednn/internal/op"
+)
+
+var (
+	gpu       *Library   // with SAFEDNN_TEST_DEVICE=cuda:N
+	offline   []*Library // otherwise, with SAFEDNN_TEST_CUDA: the oldest GPU and a recent one
+	compiled  sync.Map   // the files that offline has compiled
+	floatList = []op.DType{op.Float32, op.Float16, op.BFloat16, op.Float64}
+)
+
+func TestMain(m *testing.M) {
+	if err := runTests(m); err != nil {
+		fmt.Fprintf(os.Stderr, "%+v\n", err)
+		os.Exit(1)
+	}
+}
+
+func runTests(m *testing.M) error {
+	if name, ok := strings.CutPrefix(os.Getenv("SAFEDNN_TEST_DEVICE"), "cuda:"); ok {
+		ordinal, err := strconv.Atoi(name)
+		if err != nil {
+			return err
+		}
+		ctx, err := install.Open(ordinal, 0)
+		if err != nil {
+			return err
+		}
+		gpu = New(ctx, "")
+	} else if prefix := os.Getenv("SAFEDNN_TEST_CUDA"); prefix != "" {
+		for _, capability := range []int{75, 90} {
+			target, err := install.Compiler(capability, filepath.Join(prefix, "lib"))
+			if err != nil {
+				return err
+			}
+			offline = append(offline, New(&noGPU{target: target}, ""))
+		}
+	}
+	if m.Run() != 0 || offline == nil || flag.Lookup("test.run").Value.String()+flag.Lookup("test.skip").Value.String() != "" {
+		return nil
+	}
+	files, err := fs.Glob(sources, "cuda/*.cu")
+	for _, file := range files {
+		if _, ok := compiled.Load(path.Base(file)); !ok {
+			return fmt.Errorf("no test compiled %s", file)
+		}
+	}
+	return err
+}
+
+// noGPU is a context that can only compile.
+type noGPU struct {
+	driver.Context
+	target driver.Target
+
+	mu      sync.Mutex
+	modules [][]byte
+}
+
+func (c *noGPU) Info() driver.Info {
+	return driver.Info{Capability: int(c.target), Multiprocessors: 132, SharedMemory: 64 << 10, L2: 50 << 20, Memory: 80 << 30}
+}
+
+func (c *noGPU) Compile(name, source string, headers map[string]string, options []string) ([]byte, error) {
+	compiled.Store(name, true)
+	return c.target.Compile(name, source, headers, options)
+}
+
+func (c *noGPU) LoadModule(code []byte) (driver.Module, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.modules = append(c.modules, code)
+	return driver.Module(len(c.modules)), nil
+}
+
+func (c *noGPU) UnloadModule(driver.Module) error { return nil }
+
+func (c *noGPU) Function(m driver.Module, name string, _ int) (driver.Function, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !bytes.Contains(c.modules[m-1], []byte(name+"\x00")) {
+		return 0, errs.New(errs.ErrArgument, "the module has no kernel %s", name)
+	}
+	return driver.Function(m), nil
+}
+
+// check runs a case as a parallel subtest. On a GPU its outputs must match the CPU's and come out the same twice,
+// and nothing else may change. With only NVRTC it must compile.
+func check(t *testing.T, name string, c testCase) {
+	t.Run(name, func(t *testing.T) {
+		t.Parallel()
+		if c.lower == nil {
+			c.lower = (*Library).Lower
+		}
+		c.key.Items = len(c.items)
+		for _, l := range offline {
+			_, err := c.lower(l, &c.key)
+			require.NoError(t, err)
+		}
+		if offline != nil {
+			return
+		}
+		s := newTestStream(t)
+		lowered, err := c.lower(gpu, &c.key)
+		require.NoError(t, err)
+		want := newFixture(t, &c)
+		got := s.execute(want, lowered)
+		if !c.key.Kind.IsConv() {
+			require.True(t, bytes.Equal(got.data, s.execute(want, lowered).data), "a second run gave other bits")
+		}
+		if c.verify != nil {
+			c.verify(t, got)
+			return
+		}
+		want.onCPU(&c.key)
+		got.requireNear(want)
+	})
+}
+
+// testStream is a stream on the GPU whose memory lasts until the end of the test.
+type testStream struct {
+	t      testing.TB
+	stream driver.Stream
+}
+
+// newTestStream skips the test if there is no GPU.
+func newTestStream(t testing.TB) *testStream {
+	if gpu == nil {
+		t.Skip("needs SAFEDNN_TEST_DEVICE=cuda:N, or SAFEDNN_TEST_CUDA to compile only")
+	}
+	stream, err := gpu.ctx.CreateStream()
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, gpu.ctx.DestroyStream(stream)) })
+	return &testStream{t, stream}
+}
+
+func (s *testStream) alloc(bytes int) uintptr {
+	address, err := gpu.ctx.Alloc(int64(bytes))
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { assert.NoError(s.t, gpu.ctx.Free(address)) })
+	return address
+}
+
+func (s *testStream) pin(bytes int) ([]byte, uintptr) {
+	memory, address, err := gpu.ctx.AllocHost(bytes)
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { assert.NoError(s.t, gpu.ctx.FreeHost(memory)) })
+	return memory, address
+}
+
+func (s *testStream) queue(slots []uint64, steps ...driver.Step) {
+	require.NoError(s.t, gpu.ctx.Run(&driver.Submission{Stream: s.stream, Program: driver.NewProgram(steps...), Slots: slots}))
+}
+
+func (s *testStream) copy(to, from uintptr, bytes int) {
+	s.queue([]uint64{0}, driver.Step{Kind: driver.StepCopy, Args: []driver.Arg{{Add: uint64(to)}, {Add: uint64(from)}, constant(bytes)}})
+}
+
+func (s *testStream) wait() {
+	for {
+		idle, err := gpu.ctx.Query(s.stream)
+		require.NoError(s.t, err)
+		if idle {
+			return
+		}
+		time.Sleep(50 * time.Microsecond)
+	}
+}
+
+// execute runs a lowering on a copy of a fixture, and returns that copy.
+func (s *testStream) execute(f *fixture, lowered Lowered) *fixture {
+	// On the device the flag, the workspace and its guard follow the fixture. On the host the report follows those.
+	flag := ceilDiv(len(f.data), guard) * guard
+	workspace := flag + guard
+	size := workspace + int(lowered.Workspace) + guard
+	device := s.alloc(size)
+	host, pinned := s.pin(size + binary.Size(f.report))
+	copy(host, bytes.Repeat([]byte{poison}, size))
+	copy(host, f.data)
+	report := op.BadData{Tag: int64(bit(f.flagged) * (tag - 1))}
+	binary.NativeEndian.PutUint32(host[flag:], uint32(bit(f.flagged)))
+	_, err := binary.Encode(host[size:], binary.NativeEndian, report)
+	require.NoError(s.t, err)
+
+	slots := Bind(nil, f.call(&f.key, device))
+	slots[SlotWorkspace], slots[SlotFlag] = uint64(device)+uint64(workspace), uint64(device)+uint64(flag)
+	slots[SlotReport], slots[SlotTag] = uint64(pinned)+uint64(size), tag
+	s.copy(device, pinned, size)
+	s.queue(slots, lowered.Steps...)
+	s.copy(pinned, device, size)
+	s.wait()
+
+	got := f.clone()
+	copy(got.data, host)
+	_, err = binary.Decode(host[size:], binary.NativeEndian, &got.report)
+	require.NoError(s.t, err)
+	require.Equal(s.t, got.report.Tag != 0, binary.NativeEndian.Uint32(host[flag:]) != 0, "the flag and the report disagree")
+	require.Equal(s.t, guard, bytes.Count(host[size-guard:size], []byte{poison}), "a kernel wrote past the workspace")
+	return got
+}
