@@ -61,7 +61,7 @@ func (n *norm) empty() {
 
 func (n *norm) forward() {
 	if !n.frozen {
-		bytes := n.statistics * op.Accumulator(n.dtype).Size()
+		bytes := n.statistics() * op.Accumulator(n.dtype).Size()
 		if !n.has(op.Mean) {
 			n.mean = n.reserve(bytes)
 		}
@@ -70,7 +70,7 @@ func (n *norm) forward() {
 		}
 		n.partials = n.reservePairs(n.batches * n.channels * n.shares)
 		n.pass("moments", n.types())
-		n.merge("statistics", n.statistics, n.group*n.shares, n.types(op.RunningMean, op.RunningVar))
+		n.merge("statistics", n.statistics(), n.group*n.shares, n.types(op.RunningMean, op.RunningVar))
 	}
 	n.pass("forward", n.affine(defines{"RESIDUAL": n.has(op.Residual), "RELU": n.key.Fn == op.ReLU}))
 }
@@ -89,8 +89,8 @@ func (n *norm) backward() {
 		n.pass("sums", n.affine(defines{"MASK": mask, "RESIDUAL": n.has(op.DResidual)}))
 	}
 	if needsSums {
-		n.slopes = n.reservePairs(n.statistics)
-		n.merge("slopes", n.channels+n.statistics, max(n.batches, n.group)*n.shares, n.types(op.W, op.DW, op.DBias))
+		n.slopes = n.reservePairs(n.statistics())
+		n.merge("slopes", n.channels+n.statistics(), max(n.batches, n.group)*n.shares, n.types(op.W, op.DW, op.DBias))
 	}
 	if n.has(op.DResidual) {
 		n.dy, mask = op.DResidual, "UNMASKED" // one tensor to read, in place of DY and Y
@@ -155,7 +155,7 @@ func (n *norm) params() []any {
 	}
 	return []any{operands, n.mean, n.invStd, n.partials, n.slopes, scalar(0), scalar(1),
 		k.Has(op.Cumulative) && n.has(op.State), k.Has(op.AccumulateDW), k.Has(op.AccumulateDB),
-		n.batches, n.channels, n.group, n.shares, n.statistics, n.values, n.length, n.stride, n.inner, n.outer,
+		n.batches, n.channels, n.groups, n.group, n.shares, n.values, n.length, n.stride, n.inner, n.outer,
 		n.rows, n.columns, n.pitch, n.run, n.width, n.depth, n.tiles, n.parts, n.steps}
 }
 

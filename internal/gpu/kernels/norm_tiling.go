@@ -20,10 +20,10 @@ type normTiling struct {
 	vector        int
 	planes, mixed bool
 
-	batches, channels, group, shares, statistics int
-	values, length, stride, inner, outer         int
-	rows, columns, pitch, run                    int
-	width, depth, tiles, parts, steps            int
+	batches, channels, groups, group, shares int
+	values, length, stride, inner, outer     int
+	rows, columns, pitch, run                int
+	width, depth, tiles, parts, steps        int
 }
 
 // tileNorm divides an X that is not empty.
@@ -32,7 +32,7 @@ func tileNorm(k *op.Key, batches, groups, multiprocessors int) normTiling {
 	channels := x.Shape[1]
 	plane := x.Len() / (x.Shape[0] * channels)
 	t := normTiling{layout: op.ChannelsLast, batches: batches, channels: channels, group: channels / groups,
-		statistics: batches * groups, values: x.Len() / (batches * groups), length: x.Len() / batches,
+		groups: groups, values: x.Len() / (batches * groups), length: x.Len() / batches,
 		stride: 1, inner: channels, outer: plane}
 	if !x.Is(op.ChannelsLast) {
 		t.layout, t.stride, t.inner, t.outer = op.ChannelsFirst, plane, plane, channels
@@ -61,6 +61,8 @@ func tileNorm(k *op.Key, batches, groups, multiprocessors int) normTiling {
 	t.shares = t.columns / channels * t.parts
 	return t
 }
+
+func (t *normTiling) statistics() int { return t.batches * t.groups }
 
 // tileMatrix sees a batch as a dense matrix, and joins as many of its rows as make whole vectors.
 func (t *normTiling) tileMatrix() {

@@ -1,8 +1,8 @@
 // What the kernels of batch and group norm share. T is the dtype of X.
 //
 // Both see X as batches of channels, with one statistic for each group of channels in a batch: batch norm has
-// one batch and groups of one channel. Channels are numbered across batches. Each direction has three steps: a pass
-// over the data that leaves partial sums, a small kernel that adds them up, and a pass that writes the result.
+// one batch and groups of one channel. Each direction has three steps: a pass over the data that leaves
+// partial sums, a small kernel that adds them up, and a pass that writes the result.
 #pragma once
 #include "common.cuh"
 
@@ -34,7 +34,9 @@ struct Params {
   Pair* slopes;    // for each statistic, the means of weight * DY and of that times the normalized X
   double epsilon, momentum;
   int64 cumulative, accumulate_dweight, accumulate_dbias;
-  int64 batches, channels, group, shares, statistics;
+  int64 batches, channels, groups;
+  int64 group;         // channels in a group
+  int64 shares;        // partial sums of a channel in a batch
   int64 values;        // behind one statistic
   int64 length;        // of a batch
   int64 stride;        // of X's channel axis
@@ -48,9 +50,8 @@ template <class V> DEVICE Real element(const void* vector, int64 i, Real absent 
 }
 
 // origin is the first value behind a statistic. Partial moments are taken about it, so that they hardly cancel.
-DEVICE double origin(const Params& p, int64 statistic) {
-  int64 channel = statistic * p.group;
-  return widen(p.x.data[channel / p.channels * p.length + channel % p.channels * p.stride]);
+DEVICE T origin(const Params& p, int64 batch, int64 statistic) {
+  return p.x.data[batch * p.length + (statistic - batch * p.groups) * p.group * p.stride];
 }
 
 // total gives every thread of a block the sum of term(0) to term(n-1).

@@ -10,8 +10,7 @@ enum Mask { UNMASKED, FROM_Y, FROM_X };
 struct Affine {
   Real mean, invstd, scale, bias;
 
-  static DEVICE Affine of(const Params& p, int64 channel) {
-    int64 c = channel % p.channels, statistic = channel / p.group;
+  static DEVICE Affine of(const Params& p, int64 c, int64 statistic) {
     Real weight = element<WEIGHT_T>(p.weight, c, 1), bias = element<BIAS_T>(p.bias, c);
     Real mean = FROZEN ? element<MEAN_T>(p.running_mean, c) : p.mean[statistic];
     Real invstd = FROZEN ? rsqrt(element<VAR_T>(p.running_var, c) + p.epsilon) : p.invstd[statistic];

@@ -5,8 +5,7 @@
 struct Correction {
   Real offset, slope;
 
-  static DEVICE Correction of(const Params& p, int64 channel) {
-    int64 statistic = channel / p.group;
+  static DEVICE Correction of(const Params& p, int64 statistic) {
     double invstd = p.invstd[statistic];
     Pair slopes = p.slopes[statistic];
     return {(Real)(-invstd * slopes.v[0]), (Real)(-invstd * invstd * slopes.v[1])};
@@ -23,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_bac
   constexpr int N = in_flight(1 + READS_X + (MASK == FROM_Y) + ACCUMULATE);
   Walk<false> walk(p);
   Coefficients owned = {}, lanes[LANES];
-  if (walk.owner) owned = {Affine::of(p, walk.channel), FROZEN ? Correction{} : Correction::of(p, walk.channel)};
+  if (walk.owner) owned = {Affine::of(p, walk.channel, walk.statistic), FROZEN ? Correction{} : Correction::of(p, walk.statistic)};
   walk.share(owned, lanes);
   while (walk.rows > 0) {
     Vector x[N] = {}, dy[N] = {}, y[N] = {}, old[N] = {};

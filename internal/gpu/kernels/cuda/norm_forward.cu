@@ -5,7 +5,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_for
   constexpr int N = in_flight(1 + RESIDUAL);
   Walk<false> walk(p);
   Affine affine[LANES];
-  walk.share(walk.owner ? Affine::of(p, walk.channel) : Affine{}, affine);
+  walk.share(walk.owner ? Affine::of(p, walk.channel, walk.statistic) : Affine{}, affine);
   while (walk.rows > 0) {
     Vector x[N] = {}, residual[N] = {};
     walk.round<N>(

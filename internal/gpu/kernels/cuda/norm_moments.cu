@@ -20,7 +20,7 @@ template <class V> struct alignas(16) Moments {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_moments(Params p) {
   constexpr int N = in_flight(1), EACH = VECTOR / LANES;
   Walk<true> walk(p);
-  double start = walk.owner ? origin(p, walk.channel / p.group) : 0;
+  T start = walk.owner ? origin(p, walk.batch, walk.statistic) : T{};
   Moments<Real> moments[LANES] = {};
   for (int done = 0; walk.rows > 0;) {
     Vector x[N] = {};
@@ -51,8 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_mom
   Moments<Real> block = walk.gather(moments);
   if (!walk.owner) return;
   Moments<double> wide = {block.count, block.pivot, block.sum, block.squares};
-  wide.move(start);
-  walk.partial() = {{wide.sum, wide.squares}};
+  wide.move(widen(start));
+  *walk.partial = {{wide.sum, wide.squares}};
   // Here, and not in the next step, whose blocks all read it.
   if (p.seen && blockIdx.x == 0 && threadIdx.x == 0) ++*p.seen;
 }

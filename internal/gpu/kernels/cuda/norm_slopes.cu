@@ -7,7 +7,7 @@ template <class V> DEVICE void write(void* vector, int64 i, double value) {
 }
 
 extern "C" __global__ void safednn_norm_slopes(Params p) {
-  for (int64 job = blockIdx.x; job < p.channels + p.statistics; job += gridDim.x) {
+  for (int64 job = blockIdx.x; job < p.channels + p.batches * p.groups; job += gridDim.x) {
     if (job < p.channels) {
       Real dbias = element<DBIAS_T>(p.accumulate_dbias ? p.dbias : nullptr, job);
       Real dweight = element<DWEIGHT_T>(p.accumulate_dweight ? p.dweight : nullptr, job);

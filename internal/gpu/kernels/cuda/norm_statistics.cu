@@ -2,15 +2,15 @@
 #include "norm.cuh"
 
 extern "C" __global__ void safednn_norm_statistics(Params p) {
-  for (int64 s = blockIdx.x; s < p.statistics; s += gridDim.x) {
+  for (int64 s = blockIdx.x; s < p.batches * p.groups; s += gridDim.x) {
     // These loads come first, to wait for memory together with the partials.
-    double start = origin(p, s);
+    T start = origin(p, s / p.groups, s);
     Real old_mean = element<MEAN_T>(p.running_mean, s), old_var = element<VAR_T>(p.running_var, s);
     int64 seen = p.cumulative ? *p.seen : 0, span = p.group * p.shares;
     Pair sums = total(span, [&](int64 i) { return p.partials[s * span + i]; });
     if (threadIdx.x != 0) continue;
 
-    double n = p.values, shift = sums.v[0] / n, mean = start + shift, variance = relu(sums.v[1] / n - shift * shift);
+    double n = p.values, shift = sums.v[0] / n, mean = widen(start) + shift, variance = relu(sums.v[1] / n - shift * shift);
     double momentum = p.cumulative ? 1.0 / seen : p.momentum;
     p.mean[s] = mean, p.invstd[s] = rsqrt(variance + p.epsilon);
     if (p.running_mean) ((MEAN_T*)p.running_mean)[s] = narrow<MEAN_T>((1 - momentum) * old_mean + momentum * mean);

@@ -11,7 +11,7 @@ struct alignas(2 * sizeof(Real)) Sums {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_sums(Params p) {
   constexpr int N = in_flight(2 + (MASK == FROM_Y));
   Walk<true> walk(p);
-  Affine owned = walk.owner ? Affine::of(p, walk.channel) : Affine{}, affine[LANES];
+  Affine owned = walk.owner ? Affine::of(p, walk.channel, walk.statistic) : Affine{}, affine[LANES];
   walk.share(owned, affine);
   Sums sums[LANES] = {};
   while (walk.rows > 0) {
@@ -36,5 +36,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_sum
     for (int lane = 0; lane < LANES; lane++) sums[lane].add(latest[lane]);
   }
   Sums block = walk.gather(sums);
-  if (walk.owner) walk.partial() = {{block.plain, (double)block.weighted * owned.invstd}};
+  if (walk.owner) *walk.partial = {{block.plain, (double)block.weighted * owned.invstd}};
 }

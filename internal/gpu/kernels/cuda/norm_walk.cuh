@@ -4,6 +4,7 @@
 // elements from each of its rows. Those are as many columns of a dense matrix or, with PLANES, all in one column:
 // a channel of a channels-first tensor, whose rows are the vectors of its planes. MIXED allows transposed operands.
 #pragma once
+#include "bits.cuh"
 #include "norm.cuh"
 
 constexpr int THREADS = 256;
@@ -34,12 +35,15 @@ DEVICE T* address(const Params& p, const Tensor& t, int64 offset) {
 
 DEVICE Vector load(const Params& p, const Tensor& t, int64 offset) { return *(const Vector*)address(p, t, offset); }
 
-// store writes value(0) to value(VECTOR-1).
+// store writes value(0) to value(VECTOR-1). In these loops NVRTC would split a plain assignment into 4-byte stores.
 template <class F> DEVICE void store(const Params& p, const Tensor& t, int64 offset, F value) {
   Pack<T, VECTOR> pack;
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) pack.v[i] = narrow<T>(value(i));
-  *(Pack<T, VECTOR>*)address(p, t, offset) = pack;
+  void* to = address(p, t, offset);
+  if constexpr (sizeof pack == 16) __stwb((uint4*)to, reinterpret<uint4>(pack));
+  else if constexpr (sizeof pack == 8) __stwb((uint2*)to, reinterpret<uint2>(pack));
+  else *(Pack<T, VECTOR>*)to = pack;
 }
 
 // Cursor steps through the offsets of a thread's rows.
@@ -61,24 +65,28 @@ struct Cursor {
 // Apart from that, thread i owns the block's i-th column: it alone reads or writes what belongs to the channel.
 template <bool DOWN> struct Walk {
   const Params& p;
-  int x, y, part;
+  int x, y;
   int rows;  // that are left
   Cursor cursor;
   bool owner;
-  int64 column, channel;  // that it owns
+  int64 batch, channel, statistic;  // of the column that it owns
+  Pair* partial;                    // where the block's sums of that column go
 
   DEVICE explicit Walk(const Params& p) : p(p) {
     const Tiling& t = p.tiling;
     uint32 block = DOWN ? gridDim.x - 1 - blockIdx.x : blockIdx.x, width = t.width, depth = t.depth;
-    uint32 tiles = t.tiles, parts = t.parts;
-    int64 batch = block / tiles / parts, left = (int64)(block % tiles) * width * LANES;
-    part = block / tiles % parts;
+    uint32 tiles = t.tiles, parts = t.parts, part = block / tiles % parts;
+    batch = block / tiles / parts;
     x = PLANES ? threadIdx.x / depth : threadIdx.x % width;
     y = PLANES ? threadIdx.x % depth : threadIdx.x / width;
 
-    column = left + threadIdx.x;
+    int64 left = (int64)(block % tiles) * width * LANES, column = left + threadIdx.x;
+    int64 run = PLANES ? column : column / t.run, fold = PLANES ? 0 : run / p.channels;
+    int64 copy = PLANES ? 0 : column + (fold - run) * t.run;  // among the columns of its channel
     owner = threadIdx.x < width * LANES && column < t.columns;
-    channel = batch * p.channels + column / t.run % p.channels;
+    channel = run - fold * p.channels;
+    statistic = batch * p.groups + channel / p.group;
+    partial = p.partials + (batch * p.channels + channel) * p.shares + copy * parts + part;
 
     int64 first = left + x * LANES, row = (int64)part * depth + y, stride = t.parts * depth, sign = DOWN ? -1 : 1;
     rows = first < t.columns && y < depth ? t.steps - (row + (t.steps - 1) * stride >= t.rows) : 0;
@@ -134,11 +142,5 @@ template <bool DOWN> struct Walk {
       }
     }
     return table[threadIdx.x % LANES][owner ? threadIdx.x / LANES * across : 0];
-  }
-
-  // partial is where the owner leaves the block's sums.
-  DEVICE Pair& partial() const {
-    int64 run = p.tiling.run, copy = column / (run * p.channels) * run + column % run;
-    return p.partials[channel * p.shares + copy * p.tiling.parts + part];
   }
 };

@@ -1,0 +1,141 @@
+package kernels
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// onDevice gives slots and steps for some operations in a row, on operands too large for a fixture.
+// The outputs of X's shape are poison, and the rest repeat a prime number of values near 1.
+func (s *testStream) onDevice(keys ...op.Key) ([]uint64, []driver.Step) {
+	const period = 10007
+	lowered, err := inOrder(keys...)(gpu, nil)
+	require.NoError(s.t, err)
+	call, rng := op.Op{Args: op.Args{Scalars: normScalars}}, rand.New(rand.NewPCG(1, 2))
+	for _, k := range keys {
+		call.Key = withOperandsOf(call.Key, k)
+	}
+	host, pinned := s.pin(period * 8)
+	for slot, d := range call.Operands {
+		if !d.Present() {
+			continue
+		}
+		address, block := s.alloc(d.Bytes()), op.Dense(d.DType, op.ChannelsFirst, period)
+		call.Ptr[slot] = address
+		if slices.Contains([]op.Slot{op.Y, op.DX, op.DResidual}, op.Slot(slot)) {
+			s.queue([]uint64{0}, driver.Step{Kind: driver.StepSet, Args: []driver.Arg{{Add: uint64(address)}, {Add: poison}, constant(d.Bytes())}})
+			continue
+		}
+		(&fixture{data: host}).fill(region{Desc: block}, func(int) float64 { return 0.25 + 1.5*rng.Float64() })
+		s.copy(address, pinned, min(block.Bytes(), d.Bytes()))
+		for done := block.Bytes(); done < d.Bytes(); done *= 2 {
+			s.copy(address+uintptr(done), address, min(done, d.Bytes()-done))
+		}
+		s.wait()
+	}
+	slots := Bind(nil, &call)
+	slots[SlotWorkspace] = uint64(s.alloc(int(lowered.Workspace) + 1))
+	return slots, lowered.Steps
+}
+
+// checkLarge runs operations, and judges the last by its check.
+func checkLarge(t *testing.T, keys ...op.Key) {
+	s, k := newTestStream(t), checkOf(keys[len(keys)-1])
+	if bytes := k.Operands[op.X].Bytes(); testing.Short() || gpu.info.Memory < max(16<<30, 5*int64(bytes)) {
+		t.Skip("needs a large GPU")
+	}
+	slots, steps := s.onDevice(append(keys, k)...)
+	s.queue(slots, steps...)
+	index := k.Operands[op.Index]
+	host, pinned := s.pin(index.Bytes())
+	s.copy(pinned, uintptr(slots[operand(op.Index).Slot]), index.Bytes())
+	s.wait()
+	for slot, worst := range worstErrors(&k, (&fixture{data: host}).read(region{Desc: index})) {
+		require.Less(t, worst, 1.0, "operand %d", slot)
+	}
+}
+
+func TestCaseF5TallBatchNorm(t *testing.T) {
+	forward, backward := normPasses(op.Dense(op.Float32, op.ChannelsFirst, 100_000_000, 1), op.ReLU, false)
+	t.Run("forward", func(t *testing.T) { checkLarge(t, forward) })
+	t.Run("backward", func(t *testing.T) { checkLarge(t, forward, backward) })
+}
+
+func TestCaseC2BatchNormPast2To31(t *testing.T) {
+	for _, layout := range []op.Layout{op.ChannelsFirst, op.ChannelsLast} {
+		forward, backward := normPasses(op.Dense(op.Float16, layout, 70, 32, 100, 100, 100), op.Identity, false)
+		t.Run(fmt.Sprint(layout, " forward"), func(t *testing.T) { checkLarge(t, forward) })
+		t.Run(fmt.Sprint(layout, " backward"), func(t *testing.T) { checkLarge(t, forward, backward) })
+	}
+}
+
+// BenchmarkNorm reports the GPU's time for a run within a graph, and the rate at which it moves tensors of X's size.
+// Runs repeat on the same memory, so small shapes stay in the L2 cache.
+func BenchmarkNorm(b *testing.B) {
+	run := func(name string, tensors int, keys ...op.Key) {
+		x, micros := keys[0].Operands[op.X], 0.0
+		b.Run(fmt.Sprint(name, "/", x.DType, x.Dims()), func(b *testing.B) {
+			if micros == 0 { // once, however often b.N is raised
+				micros = timeNorm(newTestStream(b), keys)
+			}
+			b.ReportMetric(micros*1e3, "ns/op")
+			b.ReportMetric(float64(tensors*x.Bytes())/micros/1e3, "GB/s")
+		})
+	}
+	tall, _ := normPasses(op.Dense(op.Float32, op.ChannelsFirst, 100_000_000, 1), op.Identity, false)
+	run("tall", 3, tall)
+	run("check", 2, checkOf(tall))
+	for _, layout := range []op.Layout{op.ChannelsLast, op.ChannelsFirst} {
+		x := op.Dense(op.Float16, layout, 128, 256, 56, 56)
+		forward, backward := normPasses(x, op.Identity, false)
+		run(layout.String()+"/both", 8, forward, backward)
+		run(layout.String()+"/group", 8, asGroupNorm(forward, 32), asGroupNorm(backward, 32))
+		run(layout.String()+"/inference", 2, normKey(x, 0, op.ReLU, op.Y, op.W, op.Bias, op.RunningMean, op.RunningVar))
+	}
+	// ResNet-50's layers as channels, side and whether there is a residual.
+	for _, l := range [][3]int{{64, 112}, {64, 56}, {256, 56, 1}, {128, 28}, {512, 28, 1}, {256, 14}, {1024, 14, 1}, {512, 7}, {2048, 7, 1}} {
+		forward, backward := normPasses(op.Dense(op.BFloat16, op.ChannelsLast, 128, l[0], l[1], l[1]), op.ReLU, l[2] == 1)
+		run("resnet/forward", 3+l[2], forward)
+		run("resnet/both", 8+3*l[2], forward, backward)
+	}
+}
+
+// timeNorm returns the median microseconds of a fixed number of runs.
+func timeNorm(s *testStream, keys []op.Key) float64 {
+	const runs, rounds = 4, 7
+	slots, steps := s.onDevice(keys...)
+	require.NoError(s.t, gpu.ctx.BeginCapture(s.stream))
+	s.queue(slots, slices.Repeat(steps, runs)...)
+	graph, err := gpu.ctx.EndCapture(s.stream)
+	require.NoError(s.t, err)
+	executable, err := gpu.ctx.Instantiate(graph)
+	require.NoError(s.t, err)
+	var events [rounds + 1]driver.Event
+	for i := range events {
+		events[i], err = gpu.ctx.CreateEvent(true)
+		require.NoError(s.t, err)
+	}
+	for _, e := range events {
+		s.queue(slots, driver.Step{Kind: driver.StepGraph, Args: []driver.Arg{{Add: uint64(executable)}}})
+		require.NoError(s.t, gpu.ctx.RecordEvent(e, s.stream))
+	}
+	var times [rounds]float64
+	for i := range times {
+		times[i], err = gpu.ctx.Elapsed(events[i], events[i+1])
+		require.NoError(s.t, err)
+	}
+	for _, e := range events {
+		require.NoError(s.t, gpu.ctx.DestroyEvent(e))
+	}
+	require.NoError(s.t, gpu.ctx.DestroyExecutable(executable))
+	require.NoError(s.t, gpu.ctx.DestroyGraph(graph))
+	slices.Sort(times[:])
+	return times[rounds/2] / runs
+}
