@@ -136,9 +136,10 @@ func (b *builder) mapTiled(f *formula, turned int, t *transpose) {
 		whole := s.size%f.width == 0 || s.tile == s.size && t.read.size*t.write.size%f.width == 0
 		return whole && order.packing(d, f.width) == packed
 	}
+	f.defines["READ_PACKS"], f.defines["WRITE_PACKS"] = packs(t.read, reading, in), packs(t.write, writing, out)
 	skew := f.width * bit(t.read.tile%2 == 0)
 	b.launch(launch{file: "map_tiled.cu", name: "safednn_map_tiled", defines: f.defines}.cover(blocks*blockThreads),
-		sides, packs(t.read, reading, in), packs(t.write, writing, out), skew, f.view(op.Out, out, writing, f.width), f.inputs(orders...))
+		sides, skew, f.view(op.Out, out, writing, f.width), f.inputs(orders...))
 }
 
 // reduce lowers a Reduce whose sums are multiplied by scale, a kernel argument.

@@ -3,34 +3,43 @@
 
 constexpr int WIDEST = 16 / sizeof(T);
 
-extern "C" __global__ void __launch_bounds__(THREADS) safednn_scale_grads(Params p) {
-  double exact = p.s[0];
-  if (p.state) {
-    exact /= sqrt(*p.state) + 1e-6;
-    if (exact > 1) exact = 1;
-  }
-  if (exact == 1) return;
-  const Number factor = exact;
-  const bool clear = exact == 0;
-  for_elements<WIDEST>(p, [&] __device__(int k, int64 i, auto width) {
-    constexpr int N = decltype(width)::value;
+struct Scale {
+  Number factor;
+  bool clear;
+
+  template <int N> DEVICE void apply(const Item& item, int, int64 i) {
     Pack<T, N> grad = {};
-    if (!clear) grad = load<N>(p.items[k].grad, i);
+    if (!clear) grad = load<N>(item.grad, i);
 #pragma unroll
     for (int j = 0; j < N; j++) grad.v[j] = narrow<T>(widen(grad.v[j]) * factor);
-    store(p.items[k].grad, i, grad);
-  });
+    store(item.grad, i, grad);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) safednn_scale_grads(Params p) {
+  double factor = p.s[0];
+  if (p.state) {
+    factor /= sqrt(*p.state) + 1e-6;
+    if (factor > 1) factor = 1;
+  }
+  Scale scale = {(Number)factor, factor == 0};
+  if (factor != 1) for_elements<WIDEST>(p, scale);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) safednn_sum_squares(Params p) {
-  double sum = 0;
-  for_elements<WIDEST>(p, [&] __device__(int k, int64 i, auto width) {
-    constexpr int N = decltype(width)::value;
-    const Pack<T, N> grad = load<N>(p.items[k].grad, i);
+struct Squares {
+  double sum;
+
+  template <int N> DEVICE void apply(const Item& item, int, int64 i) {
+    const Pack<T, N> grad = load<N>(item.grad, i);
 #pragma unroll
     for (int j = 0; j < N; j++) sum += (double)widen(grad.v[j]) * widen(grad.v[j]);
-  });
-  sum = block_sum(sum);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) safednn_sum_squares(Params p) {
+  Squares squares = {0};
+  for_elements<WIDEST>(p, squares);
+  const double sum = block_sum(squares.sum);
   if (threadIdx.x == 0) p.partials[blockIdx.x] = sum;
 }
 

@@ -25,13 +25,11 @@ struct Params {
   Item items[MAX_ITEMS];
 };
 
-template <int N> struct Width { static constexpr int value = N; };
+template <int N, class E> DEVICE Pack<E, N> load(const E* array, int64 i) { return load_pack((const Pack<E, N>*)array + i); }
+template <int N, class E> DEVICE void store(E* array, int64 i, const Pack<E, N>& v) { store_pack((Pack<E, N>*)array + i, v); }
 
-template <int N, class E> DEVICE Pack<E, N> load(const E* array, int64 i) { return load_pack((const Pack<E, N>*)(array + i)); }
-template <int N, class E> DEVICE void store(E* array, int64 i, const Pack<E, N>& v) { store_pack((Pack<E, N>*)(array + i), v); }
-
-// for_elements calls visit(k, i, width) for the elements from i of item k: V at a time where alignment allows, else one.
-template <int V, class Visit> DEVICE void for_elements(const Params& p, Visit visit) {
+// for_elements calls work.apply<N>(item, k, i) for each pack i of N elements in item k. N is V where alignment allows, else 1.
+template <int V, class Work> DEVICE void for_elements(const Params& p, Work& work) {
   uint64 chunk = blockIdx.x;
 #pragma unroll 1
   for (int k = 0; k < (int)p.count; k++) {
@@ -42,9 +40,9 @@ template <int V, class Visit> DEVICE void for_elements(const Params& p, Visit vi
       const uint64 start = chunk * (THREADS * V), end = start + THREADS * V < length ? start + THREADS * V : length;
       const uint64 addresses = (uint64)item.value | (uint64)item.grad | (uint64)item.master | (uint64)item.first | (uint64)item.second;
       const uint64 packed_end = addresses % 16 ? start : end / V * V;
-      if (start + threadIdx.x * V < packed_end) visit(k, start + threadIdx.x * V, Width<V>{});
+      if (start + threadIdx.x * V < packed_end) work.template apply<V>(item, k, chunk * THREADS + threadIdx.x);
 #pragma unroll 1
-      for (uint64 i = packed_end + threadIdx.x; i < end; i += THREADS) visit(k, i, Width<1>{});
+      for (uint64 i = packed_end + threadIdx.x; i < end; i += THREADS) work.template apply<1>(item, k, i);
     }
     chunk -= chunks;
   }

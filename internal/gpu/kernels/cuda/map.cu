@@ -7,7 +7,10 @@ struct Params {
   Inputs in;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) safednn_map(Params p) {
+// A thread has one load in flight for each input, so a single input needs all the threads that fit.
+constexpr int RESIDENT = __CUDA_ARCH__ == 900 && !WIDE && !present<TB> && !ACCUMULATE && sizeof(Number) == 4 ? 8 : 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_map(Params p) {
   const Run run = deal((Index)blockIdx.x * (THREADS * V), p.n, threadIdx.x, THREADS, p.packs);
   if (run.valid(0)) emit(p.in, p.in.load(run), p.out, run);
 }

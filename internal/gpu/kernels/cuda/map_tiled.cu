@@ -1,5 +1,6 @@
 // op.Map where the input TURNED (a, b or c, of type TT) is a batch of matrices and the output is their transposes.
 // A block reads a tile of that input along its rows into shared memory, and works on it along the output's rows.
+// READ_PACKS and WRITE_PACKS tell whether the two phases can take whole packs.
 #include "map.cuh"
 
 constexpr int PASSES = 2;  // runs that a thread takes from a tile
@@ -13,7 +14,6 @@ struct Side {
 
 struct Params {
   Side read, write;  // the axes along which TURNED and the output are contiguous
-  uint64 read_packs, write_packs;
   uint64 skew;  // elements of shared memory left out after every V rows, which spreads a column over the banks
   View<TO> out;
   Inputs in;
@@ -33,18 +33,18 @@ struct Tile {
 };
 
 // TileRun is a Run in a tile. The host allows packs only where each is all inside the matrix or all outside.
-struct TileRun {
+template <bool packs> struct TileRun {
   const Tile& tile;
   Run cells;  // in the tile, row by row
   Index first;
 
-  DEVICE TileRun(const Tile& tile, int pass, bool packs)
+  DEVICE TileRun(const Tile& tile, int pass)
       : tile(tile), cells(deal(pass * THREADS * V, 0, threadIdx.x, THREADS, packs)) { first = at(0); }
 
   DEVICE Index cell(int j) const { return cells.first + j * cells.gap; }
   DEVICE Index row(int j) const { return tile.along.tile.divide(cell(j)); }
   DEVICE Index column(int j) const { return cell(j) - row(j) * (Index)tile.along.tile.size; }
-  DEVICE bool whole() const { return cells.gap == 1; }
+  DEVICE bool whole() const { return packs; }
   DEVICE bool valid(int j) const { return row(j) < tile.rows && column(j) < tile.columns; }
   DEVICE bool idle() const { return whole() && !valid(0); }
   DEVICE Index at(int j) const { return tile.origin + (valid(j) ? row(j) * (Index)tile.along.size + column(j) : 0); }
@@ -61,30 +61,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_map_tiled(Params p
   Raw<TT> read[PASSES] = {};
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
-    const TileRun run(source, pass, true);
-    if (p.read_packs && !run.idle()) read[pass] = p.in.TURNED.pack(run.first);
+    const TileRun<READ_PACKS> run(source, pass);
+    if (!run.idle()) read[pass] = READ_PACKS ? p.in.TURNED.pack(run.first) : p.in.TURNED.load(run);
   }
-  if (p.read_packs) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const TileRun run(source, pass, true);
-      if (!run.idle()) memory[(run.cell(0) + run.row(0) / V * skew) / V] = read[pass];
-    }
-  } else {
-#pragma unroll 1
-    for (int pass = 0; pass < PASSES; pass++) {
-      const TileRun run(source, pass, false);
-      const Pack<TT, V> values = unpack<TT>(p.in.TURNED.load(run));
+  for (int pass = 0; pass < PASSES; pass++) {
+    const TileRun<READ_PACKS> run(source, pass);
+    const auto place = [&](int j) { return (uint32)(run.cell(j) + run.row(j) / V * skew); };
+    if (READ_PACKS && !run.idle()) memory[place(0) / V] = read[pass];
 #pragma unroll
-      for (int j = 0; j < V; j++)
-        if (run.valid(j)) cells[run.cell(j) + run.row(j) / V * skew] = values.v[j];
-    }
+    for (int j = 0; j < V; j++)
+      if (!READ_PACKS && run.valid(j)) cells[place(j)] = unpack<TT>(read[pass]).v[j];
   }
   __syncthreads();
 
 #pragma unroll 1
   for (int pass = 0; pass < PASSES; pass++) {
-    const TileRun run(target, pass, p.write_packs);
+    const TileRun<WRITE_PACKS> run(target, pass);
     if (run.idle()) continue;
     const auto place = [&](int j) { return (uint32)(run.column(j) * pitch + run.column(j) / V * skew + run.row(j)); };
     Pack<TT, V> values;

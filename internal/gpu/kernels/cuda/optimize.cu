@@ -54,15 +54,11 @@ struct Rule {
 };
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_optimize(Params p) {
-  __shared__ Schedule schedules[MAX_ITEMS];
-  if (*p.flag) return;
-  if (threadIdx.x < p.count) schedules[threadIdx.x] = schedule(p, *p.items[threadIdx.x].step);
-  __syncthreads();
-  const Rule rule(p);
-  for_elements<sizeof(Number) == 8 ? 2 : 4>(p, [&] __device__(int k, int64 i, auto width) {
-    constexpr int N = decltype(width)::value;
-    const Item& item = p.items[k];
+struct Update {
+  Rule rule;
+  const Schedule* schedules;
+
+  template <int N> DEVICE void apply(const Item& item, int k, int64 i) {
     Pack<Number, N> master = {}, first = {}, second = {};
     Pack<T, N> value = {};
     if (item.first) first = load<N>(item.first, i);
@@ -81,7 +77,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_optimize(Params
     if (item.master) store(item.master, i, master);
     if (item.first) store(item.first, i, first);
     if (ADAM) store(item.second, i, second);
-  });
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_optimize(Params p) {
+  __shared__ Schedule schedules[MAX_ITEMS];
+  if (*p.flag) return;
+  if (threadIdx.x < p.count) schedules[threadIdx.x] = schedule(p, *p.items[threadIdx.x].step);
+  __syncthreads();
+  Update update = {Rule(p), schedules};
+  for_elements<16 / sizeof(Number)>(p, update);
 }
 
 // A launch of its own, as every block of the update reads the counts.

@@ -11,7 +11,7 @@ template <class T> constexpr bool present = !same<T, absent>;
 template <class T> constexpr bool integral = same<T, uint8> || same<T, int32> || same<T, int64>;
 
 // Raw is V elements as plain words. Nothing waits for a load until they are unpacked, so several can be in flight.
-template <class T> using Raw = Pack<uint32, sizeof(T) * V / 4>;
+template <class T> using Raw = Words<T, V>;
 template <class T> DEVICE Pack<T, V> unpack(const Raw<T>& raw) { return reinterpret<Pack<T, V>>(raw); }
 
 // Run is the flat indices of one thread's V elements. The first is valid.
@@ -39,7 +39,7 @@ template <class T> struct View {
   Walk walk;
 
   DEVICE T& operator[](Index i) const { return data[walk(i)]; }
-  DEVICE Raw<T>& pack(Index i) const { return *(Raw<T>*)(data + walk(i)); }
+  DEVICE Raw<T> pack(Index i) const { return *(const Raw<T>*)(data + walk(i)); }
 
   template <class R> DEVICE void locate(const R& run, Index (&offset)[V]) const {
     Index flat[V];
@@ -64,9 +64,10 @@ template <class T> struct View {
     return reinterpret<Raw<T>>(values);
   }
 
+  // Runs are dealt in packs only if the output is PACKED.
   template <class R> DEVICE void store(const R& run, const Pack<T, V>& values) const {
-    if (run.whole() && (int)packing == PACKED) {
-      pack(run.first) = reinterpret<Raw<T>>(values);
+    if (run.whole()) {
+      store_pack((Pack<T, V>*)(data + walk(run.first)), values);
       return;
     }
     Index offset[V];
