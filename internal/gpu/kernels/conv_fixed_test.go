@@ -1,0 +1,134 @@
+package kernels
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/op"
+)
+
+var (
+	halfTypes    = []op.DType{op.Float16, op.BFloat16}
+	narrowTypes  = []op.DType{op.Float32, op.Float32, op.Float16, op.BFloat16}
+	channelsLast = []op.Layout{op.ChannelsLast}
+)
+
+// convFamilies are the kernels for one shape, each with convolutions that it often takes.
+var convFamilies = []struct {
+	name  string
+	offer func(*fixedConv) []Variant
+	kinds []op.Kind
+	convDraw
+}{
+	{"thin", (*fixedConv).thin, convKinds[:2], thinConv},
+	{"thin_weight", (*fixedConv).thinWeight, convKinds[2:], thinConv},
+	{"dot", (*fixedConv).dot, convKinds[:2], convDraw{
+		dtypes: narrowTypes, groups: []int{1, 1, 2}, channels: []int{1, 6, 16, 40}, filters: []int{1, 6, 8}, batches: []int{1, 3},
+		sizes: [][]int{{1}, {2}, {3, 4}, {2, 2, 3}}, layouts: bothLayouts, unaligned: true,
+	}},
+	{"mma", (*fixedConv).mma, convKinds[:1], convDraw{
+		dtypes: halfTypes, groups: []int{1}, channels: []int{8, 24, 64}, filters: []int{8, 48, 64}, batches: []int{1, 2},
+		sizes: [][]int{{3}, {7, 7}, {9, 13}, {2, 3, 4}}, layouts: append(slices.Repeat(channelsLast, 3), op.ChannelsFirst), unaligned: true,
+	}},
+	{"stem", (*fixedConv).stem, convKinds[:2], convDraw{
+		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 4, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
+		sizes: [][]int{{40}, {11, 19}, {18, 32}, {2, 5, 9}}, layouts: bothLayouts, unaligned: true,
+	}},
+}
+
+var thinConv = convDraw{
+	dtypes: narrowTypes, groups: []int{1, 1, 3}, channels: []int{1, 2, 3, 8}, filters: []int{1, 3, 4, 16}, batches: []int{1, 2},
+	sizes: [][]int{{70}, {600}, {8, 12}, {13, 22}, {3, 5, 8}, {4, 6, 7}}, layouts: bothLayouts, unaligned: true,
+}
+
+// offered returns a family's variants for a GPU of some size. A small one makes small problems loop like large ones.
+func offered(k *op.Key, multiprocessors int, l *Library, offer func(*fixedConv) []Variant) []Variant {
+	sized := &Library{info: driver.Info{Capability: 90, Multiprocessors: multiprocessors}}
+	c := sized.newFixedConv(k)
+	if c == nil {
+		return nil
+	}
+	variants := offer(c)
+	c.Library = l // which builds them
+	return variants
+}
+
+// checkVariant compares one variant with the CPU, and with a second run of itself.
+func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) Variant) {
+	c.lower = func(l *Library, k *op.Key) (Lowered, error) {
+		v := variant(l)
+		if l.info.Capability < 80 && (strings.HasPrefix(v.Name, "mma") || strings.HasPrefix(v.Name, "stem")) {
+			return l.Lower(k)
+		}
+		return v.Build()
+	}
+	c.verify = func(t *testing.T, got *fixture) {
+		want := newFixture(t, got.testCase)
+		lowered, err := got.lower(gpu, &got.key)
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(got.data, newTestStream(t).execute(want, lowered).data), "a second run gave other bits")
+		want.onCPU(&got.key)
+		got.requireNear(want)
+	}
+	check(t, name, c)
+}
+
+func TestConvVariants(t *testing.T) {
+	for seed, family := range convFamilies {
+		r := rand.New(rand.NewPCG(uint64(seed), 3))
+		for done := 0; done < 14; {
+			c, multiprocessors := family.draw(r, family.kinds[done%len(family.kinds)]), oneOf(r, 1, 4, 132)
+			if n := len(offered(&c.key, multiprocessors, nil, family.offer)); n > 0 {
+				i := r.IntN(n)
+				checkVariant(t, fmt.Sprint(family.name, done), c, func(l *Library) Variant { return offered(&c.key, multiprocessors, l, family.offer)[i] })
+				done++
+			}
+		}
+	}
+}
+
+// f3Passes returns the nine passes of case F3's network on a volume.
+func f3Passes(layout op.Layout, d, h, w int) []op.Key {
+	var keys []op.Key
+	for _, c := range [][2]int{{1, 8}, {8, 16}, {16, 1}} {
+		s := convShape{op.Float32, layout, []int{1, c[0], d, h, w}, []int{c[1], c[0], 3, 3, 3}, 1, 1}
+		keys = append(keys, withBias(s.key(op.ConvForward), false), s.key(op.ConvData), s.key(op.ConvWeight))
+	}
+	return keys
+}
+
+func imageConv(n, c, size, filters, taps, stride int) convShape {
+	return convShape{op.Float16, op.ChannelsLast, []int{n, c, size, size}, []int{filters, c, taps, taps}, stride, taps / 2}
+}
+
+func linearConv(dtype op.DType, n, c, filters int) op.Key {
+	return withBias(convShape{dtype, op.ChannelsFirst, []int{n, c, 1}, []int{filters, c, 1}, 1, 0}.key(op.ConvForward), false)
+}
+
+func convName(k *op.Key) string {
+	x := &k.Operands[op.X]
+	return fmt.Sprintf("%s,%v,%v,x=%s,w=%s,stride=%d", convPasses[k.Kind], x.DType, x.Layout(), commas(x.Dims()), commas(k.Operands[op.W].Dims()), k.Stride[2])
+}
+
+// The layers that the variants are made for must get some, and every one of them must be right.
+func TestConvVariantsOfTargetLayers(t *testing.T) {
+	keys := append(f3Passes(op.ChannelsFirst, 3, 10, 12),
+		withBias(imageConv(1, 3, 40, 64, 7, 2).key(op.ConvForward), true),
+		withBias(imageConv(1, 512, 7, 32, 3, 1).key(op.ConvForward), true),
+		convShape{op.Float16, op.ChannelsFirst, []int{1, 64, 8, 8}, []int{64, 64, 1, 1}, 1, 0}.key(op.ConvForward),
+		linearConv(op.BFloat16, 1, 2048, 40), linearConv(op.Float32, 5, 300, 4400))
+	for _, k := range keys {
+		variants := (&Library{info: driver.Info{Capability: 90, Multiprocessors: 132}}).Specialized(&k)
+		require.NotEmpty(t, variants, convName(&k))
+		for i, v := range variants {
+			checkVariant(t, convName(&k)+","+v.Name, testCase{key: k}, func(l *Library) Variant { return offered(&k, 132, l, (*fixedConv).variants)[i] })
+		}
+	}
+}
