@@ -107,13 +107,13 @@ func (n *norm) reservePairs(count int) driver.Arg { return n.reserve(count * 2 *
 // pass launches a kernel that goes over the tensors.
 func (n *norm) pass(step string, d defines) {
 	d["VECTOR"], d["PLANES"], d["MIXED"] = n.vector, n.planes, n.mixed
-	n.step(step, d, n.batches*n.tiles*n.parts, normThreads)
+	n.step(step, d, n.batches*n.tiles*n.parts, blockThreads)
 }
 
 // merge launches a kernel in which each job adds up at most that many partial sums.
 func (n *norm) merge(step string, jobs, terms int, d defines) {
 	const warp, termsPerThread, mostBlocks = 32, 2, 1 << 20
-	n.step(step, d, min(jobs, mostBlocks), min(ceilDiv(terms, warp*termsPerThread)*warp, normThreads))
+	n.step(step, d, min(jobs, mostBlocks), min(ceilDiv(terms, warp*termsPerThread)*warp, blockThreads))
 }
 
 func (n *norm) step(step string, d defines, blocks, threads int) {

@@ -7,8 +7,7 @@ import (
 )
 
 const (
-	normThreads  = 256 // THREADS and RESIDENT in cuda/norm_walk.cuh
-	normResident = 2
+	normResident = 2   // RESIDENT in cuda/norm_walk.cuh
 	normWidest   = 32  // threads across a dense matrix: with 8 columns each, every column still has a thread to own it
 	normFewest   = 4   // rows for a thread, below which starting a block costs more than it gains
 	normMost     = 512 // rows for a thread, above which sums in float32 lose accuracy
@@ -73,7 +72,7 @@ func (t *normTiling) tileMatrix() {
 	t.rows, t.pitch = t.length/t.columns, t.columns
 	t.tiles = ceilDiv(t.columns/t.vector, normWidest)
 	t.width = ceilDiv(t.columns/t.vector, t.tiles)
-	t.depth = normThreads / t.width
+	t.depth = blockThreads / t.width
 }
 
 // tilePlanes gives each channel of a channels-first batch its own threads.
@@ -81,8 +80,8 @@ func (t *normTiling) tilePlanes() {
 	t.planes, t.vector = true, vectorFor(t.inner, t.vector)
 	t.run, t.columns = 1, t.channels
 	t.rows, t.pitch = t.length/t.channels/t.vector, t.channels*t.inner
-	t.depth = min(1<<bits.Len(uint(t.rows/(4*normFewest))), normThreads)
-	t.width = normThreads / t.depth
+	t.depth = min(1<<bits.Len(uint(t.rows/(4*normFewest))), blockThreads)
+	t.width = blockThreads / t.depth
 	t.tiles = ceilDiv(t.columns, t.width)
 }
 

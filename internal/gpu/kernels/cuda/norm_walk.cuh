@@ -7,7 +7,6 @@
 #include "bits.cuh"
 #include "norm.cuh"
 
-constexpr int THREADS = 256;
 constexpr int RESIDENT = 2;  // blocks on a multiprocessor
 constexpr int LANES = PLANES ? 1 : VECTOR;  // the columns of a thread
 
@@ -35,7 +34,7 @@ DEVICE T* address(const Params& p, const Tensor& t, int64 offset) {
 
 DEVICE Vector load(const Params& p, const Tensor& t, int64 offset) { return *(const Vector*)address(p, t, offset); }
 
-// store writes value(0) to value(VECTOR-1). In these loops NVRTC would split a plain assignment into 4-byte stores.
+// store writes value(0) to value(VECTOR-1). In these loops NVRTC splits even store_pack into 4-byte stores.
 template <class F> DEVICE void store(const Params& p, const Tensor& t, int64 offset, F value) {
   Pack<T, VECTOR> pack;
 #pragma unroll
