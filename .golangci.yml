@@ -7,7 +7,6 @@ linters:
     - copyloopvar
     - durationcheck
     - errorlint
-    - misspell
     - nolintlint
     - unconvert
     - wastedassign

@@ -17,8 +17,7 @@ go list -f '{{if eq .Name "main"}}{{.ImportPath}}{{end}}' "$@" | xargs -r go bui
 go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' "$@" | sed "s|^$module|.|" |
 	xargs -r -P "$(nproc)" -I{} go test -c -vet=off -ldflags='-s -w' -o "$tree/{}/" {}
 
-# The binaries share most of their code. A dictionary that spans several finds it, once the x86 filter has made
-# their calls alike.
-tar -c --sort=name -C "$stage" safednn-gpu | xz --threads=1 --x86 --lzma2=preset=1,dict=64MiB,nice=64 >dist/safednn-gpu.tar.xz
+# The binaries share most of their code, which a dictionary that spans several of them finds.
+tar -c --sort=name -C "$stage" safednn-gpu | xz --threads=1 --lzma2=preset=4,dict=32MiB,mf=hc4,nice=32,depth=8 >dist/safednn-gpu.tar.xz
 du -h dist/safednn-gpu.tar.xz
 echo 'On the host: python3 -m tarfile -e safednn-gpu.tar.xz . && safednn-gpu/run-tests'
