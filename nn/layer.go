@@ -1,0 +1,234 @@
+package nn
+
+import (
+	"reflect"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/tensor"
+)
+
+// Layer is a step of a network with one input. The layers of packages conv and batchnorm are Layers too.
+type Layer interface {
+	// Forward is inference. It may return x itself, or a view of it.
+	Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor
+	// Train is the forward pass of training. Neither x nor the result may change until Backward has used what it saved.
+	Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved)
+	// Backward returns the gradient of x, and adds to the gradients of the layer's trainable parameters.
+	Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor
+}
+
+// writer is a layer that can write straight to a destination.
+type writer interface {
+	forward(q cudnn.Queue, y, x *tensor.Tensor) *tensor.Tensor
+	train(q cudnn.Queue, y, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved)
+	backward(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor
+}
+
+// writerOf goes by concrete type, as a type that embeds one of these may have replaced its exported methods.
+func writerOf(l Layer) writer {
+	switch l := l.(type) {
+	case *Op:
+		return l
+	case *Linear:
+		return l
+	case *GroupNorm:
+		return l
+	case *Embedding:
+		return l
+	case *Dropout:
+		return l
+	}
+	return copier{l}
+}
+
+// copier makes any layer a writer.
+type copier struct{ Layer }
+
+func (l copier) forward(q cudnn.Queue, y, x *tensor.Tensor) *tensor.Tensor {
+	return copied(q, y, func(sc cudnn.Queue) *tensor.Tensor { return l.Forward(sc, x) })
+}
+
+func (l copier) train(q cudnn.Queue, y, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	out, saved := l.Train(q, x)
+	return deliver(q, "layer", "", y, out), saved
+}
+
+func (l copier) backward(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return copied(q, dx, func(sc cudnn.Queue) *tensor.Tensor { return l.Backward(sc, saved, dy) })
+}
+
+func copied(q cudnn.Queue, dst *tensor.Tensor, f func(cudnn.Queue) *tensor.Tensor) *tensor.Tensor {
+	return scoped(q, func(sc *cudnn.Scope) *tensor.Tensor { return deliver(sc, "layer", "", dst, f(sc)) })
+}
+
+// scoped calls f in a scope of its own, and keeps only the result.
+func scoped(q cudnn.Queue, f func(*cudnn.Scope) *tensor.Tensor) *tensor.Tensor {
+	if _, err := core.Resolve(q); err != nil {
+		return tensor.Failed(q, err)
+	}
+	sc := q.Scope()
+	t := tensor.Keep(sc, f(sc))
+	if err := sc.Close(); err != nil && !failed(t) {
+		return tensor.Failed(q, err)
+	}
+	return t
+}
+
+func isNil(l Layer) bool {
+	v := reflect.ValueOf(l)
+	return l == nil || v.Kind() == reflect.Pointer && v.IsNil()
+}
+
+func needs(q cudnn.Queue, title string, dst *tensor.Tensor, l Layer) error {
+	switch {
+	case isNil(l):
+		return refusal(q, title, "", errs.New(errs.ErrArgument, "the layer is nil: check the error from its constructor"))
+	case dst == nil:
+		return refusal(q, title, "", errs.New(errs.ErrArgument, "the destination is nil: make one with tensor.Empty"))
+	}
+	return nil
+}
+
+// ForwardTo is l.Forward writing to the caller's y, which may be x itself for an activation, a scale or a dropout.
+// An [Op], [Linear], [GroupNorm] or [Embedding] writes to it directly, and any other layer's result is copied.
+func ForwardTo(q cudnn.Queue, y *tensor.Tensor, l Layer, x *tensor.Tensor) error {
+	if err := needs(q, "forward", y, l); err != nil {
+		return err
+	}
+	return writerOf(l).forward(q, y, x).Err()
+}
+
+// TrainTo is to l.Train as [ForwardTo] is to l.Forward. Of the activations, only ReLU, ReLU6 and LeakyReLU
+// can train in place, as the others need their input again.
+func TrainTo(q cudnn.Queue, y *tensor.Tensor, l Layer, x *tensor.Tensor) (tensor.Saved, error) {
+	if err := needs(q, "train", y, l); err != nil {
+		return tensor.Saved{}, err
+	}
+	y, saved := writerOf(l).train(q, y, x)
+	return saved, y.Err()
+}
+
+// BackwardTo is l.Backward writing to the caller's dx, which may be dy itself for an activation, a scale or a dropout.
+func BackwardTo(q cudnn.Queue, dx *tensor.Tensor, l Layer, saved tensor.Saved, dy *tensor.Tensor) error {
+	if err := needs(q, "backward", dx, l); err != nil {
+		return err
+	}
+	return writerOf(l).backward(q, dx, saved, dy).Err()
+}
+
+// save returns the results of a training pass that gave y. If that failed, it saves the error instead.
+func save(l Layer, y *tensor.Tensor, kept ...*tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	if failed(y) {
+		kept = []*tensor.Tensor{y}
+	}
+	return y, tensor.Saved{Layer: l, Tensors: kept}
+}
+
+// unsaved returns nil if s holds n tensors from l's training pass, and otherwise the result of l's backward pass.
+func unsaved(q cudnn.Queue, title, name string, l Layer, s tensor.Saved, n int) *tensor.Tensor {
+	switch {
+	case s.Layer == l && len(s.Tensors) == 1 && failed(s.Tensors[0]):
+		return s.Tensors[0]
+	case s.Layer == l && len(s.Tensors) == n:
+		return nil
+	}
+	problem := "is from another layer"
+	if s.Layer == nil {
+		problem = "is empty"
+	}
+	return tensor.Failed(q, refusal(q, title, name, errs.New(errs.ErrArgument, "the saved value %s: pass the one that this layer's Train returned", problem)))
+}
+
+// orZero makes a nil layer, as a failed constructor returns, one whose calls fail for want of parameters.
+func orZero[L any](l *L) *L {
+	if l == nil {
+		return new(L)
+	}
+	return l
+}
+
+// Op is an operator without parameters, as a [Layer]. Functions such as [ReLULayer] and [MaxPoolLayer] make one.
+// The zero Op passes its input on, like PyTorch's Identity.
+type Op struct {
+	Name string
+	rule rule
+}
+
+// rule is an operator of one input, with its settings.
+type rule interface {
+	title() string
+	forward(q cudnn.Queue, name string, y, x *tensor.Tensor) *tensor.Tensor
+	// backward is given x, or y if keepsOutput says so.
+	backward(q cudnn.Queue, name string, dx, dy, kept *tensor.Tensor) *tensor.Tensor
+}
+
+func keepsOutput(r rule) bool {
+	switch r := r.(type) {
+	case activation:
+		return r.fn == op.ReLU || r.fn == op.ReLU6 || r.fn == op.LeakyReLU && r.factor >= 0 || r.fn == op.Affine
+	case softmax:
+		return true
+	}
+	return false
+}
+
+// Forward is described at [Layer].
+func (o *Op) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor { return o.forward(q, nil, x) }
+
+// Train is described at [Layer].
+func (o *Op) Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	return o.train(q, nil, x)
+}
+
+// Backward is described at [Layer].
+func (o *Op) Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return o.backward(q, nil, saved, dy)
+}
+
+func (o *Op) parts() (rule, string) {
+	if o = orZero(o); o.rule == nil {
+		return identity{}, o.Name
+	}
+	return o.rule, o.Name
+}
+
+func (o *Op) forward(q cudnn.Queue, y, x *tensor.Tensor) *tensor.Tensor {
+	r, name := o.parts()
+	return r.forward(q, name, y, x)
+}
+
+func (o *Op) train(q cudnn.Queue, y, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	r, name := o.parts()
+	if keepsOutput(r) {
+		y = r.forward(q, name, y, x)
+		return save(o, y, y)
+	}
+	if _, ok := r.(activation); ok && raw(y).Address() != 0 && raw(y).Address() == raw(x).Address() {
+		e := errs.New(errs.ErrAliasing, "the output is the input %v, which the backward pass needs: give it memory of its own", x.Shape())
+		return save(o, tensor.Failed(q, refusal(q, r.title(), name, e)))
+	}
+	return save(o, r.forward(q, name, y, x), x)
+}
+
+func (o *Op) backward(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	r, name := o.parts()
+	if t := unsaved(q, r.title(), name, o, saved, 1); t != nil {
+		return t
+	}
+	return r.backward(q, name, dx, dy, saved.Tensors[0])
+}
+
+type identity struct{}
+
+func (identity) title() string { return "identity" }
+
+func (i identity) forward(q cudnn.Queue, name string, y, x *tensor.Tensor) *tensor.Tensor {
+	return deliver(q, i.title(), name, y, x)
+}
+
+func (i identity) backward(q cudnn.Queue, name string, dx, dy, _ *tensor.Tensor) *tensor.Tensor {
+	return deliver(q, i.title(), name, dx, dy)
+}

@@ -1,0 +1,141 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/tensor"
+)
+
+// GroupNorm normalizes each group of channels of each sample, alike in training and in inference.
+// Its input is N, C and up to three spatial axes, dense in either layout.
+type GroupNorm struct {
+	Name         string
+	Weight, Bias *tensor.Parameter // [C], or nil
+
+	groups, channels int
+	eps              float64
+	instance         bool
+}
+
+// NewGroupNorm returns a group norm. It takes the options [Name], [DType], [Eps] and [Affine].
+func NewGroupNorm(q cudnn.Queue, groups, channels int, opts ...Option) (*GroupNorm, error) {
+	return (&GroupNorm{groups: groups, channels: channels}).init(q, opts)
+}
+
+// NewInstanceNorm returns a norm with a group for each channel. As by PyTorch's defaults, it keeps no running
+// statistics, and has no parameters unless [Affine] says so.
+func NewInstanceNorm(q cudnn.Queue, channels int, opts ...Option) (*GroupNorm, error) {
+	return (&GroupNorm{groups: channels, channels: channels, instance: true}).init(q, opts)
+}
+
+func (l *GroupNorm) init(q cudnn.Queue, opts []Option) (*GroupNorm, error) {
+	s := settings{affine: !l.instance, eps: 1e-5}
+	c := configure(q, op.External, l.title(), &s, opts, "DType", "Eps", "Affine")
+	positive(c, "the number of channels", l.channels)
+	if positive(c, "the number of groups", l.groups); c.OK() && l.channels%l.groups != 0 {
+		c.Failf(errs.ErrArgument, "%d channels do not divide into %d groups: choose a divisor", l.channels, l.groups)
+	}
+	if !(s.eps >= 0) || math.IsInf(s.eps, 0) {
+		c.Failf(errs.ErrArgument, "eps is %g: it must be finite and not negative", s.eps)
+	}
+	l.Name, l.eps = s.name, s.eps
+	err := c.End()
+	if err == nil && s.affine {
+		l.Weight, err = newParameter(q, l.title(), &s, op.Fill, 0, 1, l.channels)
+	}
+	if err == nil && s.affine {
+		l.Bias, err = newParameter(q, l.title(), &s, op.Fill, 0, 0, l.channels)
+	}
+	if err != nil {
+		l.Weight.Free()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Forward is described at [Layer].
+func (l *GroupNorm) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
+	return orZero(l).forward(q, nil, x)
+}
+
+// Train is described at [Layer].
+func (l *GroupNorm) Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	return orZero(l).train(q, nil, x)
+}
+
+// Backward is described at [Layer].
+func (l *GroupNorm) Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return orZero(l).backward(q, nil, saved, dy)
+}
+
+// Close frees the parameters.
+func (l *GroupNorm) Close() error { return Close(orZero(l)) }
+
+func (l *GroupNorm) title() string {
+	if l.instance {
+		return "instance_norm"
+	}
+	return "group_norm"
+}
+
+func (l *GroupNorm) begin(q cudnn.Queue, x *tensor.Tensor) (*core.Call, *op.Desc) {
+	c := core.Begin(q, op.GroupNorm, l.title(), l.Name)
+	c.Groups, c.Scalars[0] = l.groups, l.eps
+	in := float(c, op.X, x)
+	switch {
+	case !c.OK():
+	case l.groups == 0:
+		c.Failf(errs.ErrArgument, "the layer is empty: make one with nn.NewGroupNorm, and check its error")
+	case in.Rank < 2 || in.Rank > 5:
+		c.Failf(errs.ErrShape, "input %v must be N, C and up to three spatial axes", in.Dims())
+	case in.Shape[1] != l.channels:
+		c.Failf(errs.ErrShape, "input %v has %d channels, the layer wants %d: channels are on axis 1", in.Dims(), in.Shape[1], l.channels)
+	case l.instance && in.Len() > 0 && in.Len() == in.Shape[0]*l.channels:
+		c.Failf(errs.ErrShape, "input %v has one value for each channel of a sample, which has no variance: use a larger input", in.Dims())
+	}
+	perChannel(c, op.W, l.Weight.Value(), in)
+	return c, in
+}
+
+func (l *GroupNorm) statistics(x *op.Desc) op.Desc {
+	return op.Dense(op.Accumulator(x.DType), op.ChannelsFirst, x.Shape[0], l.groups)
+}
+
+func (l *GroupNorm) normalize(c *core.Call, y *tensor.Tensor, in *op.Desc) *tensor.Tensor {
+	perChannel(c, op.Bias, l.Bias.Value(), in)
+	out := output(c, op.Y, y, like(in))
+	dense(c, op.X, op.Y)
+	return public(c.Result(out))
+}
+
+func (l *GroupNorm) forward(q cudnn.Queue, y, x *tensor.Tensor) *tensor.Tensor {
+	c, in := l.begin(q, x)
+	return l.normalize(c, y, in)
+}
+
+func (l *GroupNorm) train(q cudnn.Queue, y, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	c, in := l.begin(q, x)
+	mean, invstd := c.New(op.Mean, l.statistics(in)), c.New(op.InvStd, l.statistics(in))
+	return save(l, l.normalize(c, y, in), x, public(mean), public(invstd))
+}
+
+func (l *GroupNorm) backward(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	if t := unsaved(q, l.title(), l.Name, l, saved, 3); t != nil {
+		return t
+	}
+	c, in := l.begin(q, saved.Tensors[0])
+	c.Set(op.Gradient|op.AccumulateDW|op.AccumulateDB, true)
+	matching(c, op.Mean, saved.Tensors[1], l.statistics(in))
+	matching(c, op.InvStd, saved.Tensors[2], l.statistics(in))
+	matching(c, op.DY, dy, *in)
+	out := output(c, op.DX, dx, like(in))
+	if dense(c, op.X, op.DY, op.DX, op.Mean, op.InvStd); c.OK() {
+		perChannel(c, op.DW, l.Weight.EnsureGrad(q), in)
+		perChannel(c, op.DBias, l.Bias.EnsureGrad(q), in)
+	}
+	return public(c.Result(out))
+}
