@@ -197,3 +197,6 @@ func (s *Scope) Keep(t *Tensor) {
 		s.parent.own(t.storage)
 	}
 }
+
+// Owns reports whether t was made through s, or kept for it, and has not been freed.
+func (s *Scope) Owns(t *Tensor) bool { return t.Device() != nil && t.storage.scope.Load() == s }
