@@ -13,7 +13,9 @@ import (
 )
 
 // Option configures [Open]. The CPU device ignores those that concern engines.
-type Option struct{ apply func(*backend.Config) }
+type Option struct{ apply }
+
+type apply = backend.Option
 
 // Deterministic makes every result the same, bit for bit, from run to run on one model of GPU and one cuDNN.
 // Engines are then taken in cuDNN's order, never by timing or by the memory that happens to be free.
