@@ -18,11 +18,12 @@ type Operand struct {
 
 // ConvolutionParams is everything that was passed to a convolution.
 type ConvolutionParams struct {
-	Pass          string // "forward", "data gradient" or "weight gradient"
+	Pass          string // "forward", "data gradient", "weight gradient", or "backward" for all gradients
 	Transposed    bool
 	DType         string
 	Padding       []int
 	PaddingEnd    []int
+	OutputPadding []int // of a transposed convolution
 	Stride        []int
 	Dilation      []int
 	Groups        int
@@ -41,7 +42,7 @@ func (p *ConvolutionParams) String() string {
 	}
 	return fmt.Sprintf("ConvolutionParams\n  pass %s  dtype %s  padding %s  stride %v  dilation %v  groups %d  deterministic %t  tf32 %t%s%s%s\n%s",
 		p.Pass, p.DType, padding, p.Stride, p.Dilation, p.Groups, p.Deterministic, p.TF32,
-		mark(p.Transposed, "transposed"), mark(p.ReLU, "relu"), mark(p.Accumulate, "accumulate"), Table(p.Operands))
+		mark(p.Transposed, fmt.Sprint("transposed, output padding ", p.OutputPadding)), mark(p.ReLU, "relu"), mark(p.Accumulate, "accumulate"), Table(p.Operands))
 }
 
 // BatchNormParams is everything that was passed to a batch norm.

@@ -111,7 +111,7 @@ func (o *Op) Describe(e *errs.Error, device func(Slot) string) {
 		e.Convolution = &errs.ConvolutionParams{
 			Pass: o.Pass(), Transposed: o.Has(Transposed), DType: dtype,
 			Padding: o.Axes(o.Pad), PaddingEnd: o.Axes(o.PadEnd), Stride: o.Axes(o.Stride), Dilation: o.Axes(o.Dilation),
-			Groups: o.Groups, ReLU: o.Fn == ReLU, Accumulate: o.Has(Accumulate),
+			OutputPadding: o.Axes(o.OutputPadding()), Groups: o.Groups, ReLU: o.Fn == ReLU, Accumulate: o.Has(Accumulate),
 			Deterministic: o.Has(Deterministic), TF32: o.Has(TF32), Operands: operands,
 		}
 	case o.Kind == BatchNorm:
