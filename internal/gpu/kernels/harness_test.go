@@ -189,14 +189,39 @@ func (s *testStream) wait() {
 	}
 }
 
+// mirror is device memory beside as much pinned memory. Cases pass them on, as pinning costs more than most cases do.
+type mirror struct {
+	host           []byte
+	pinned, device uintptr
+}
+
+var idleMirrors = make(chan mirror, 1024)
+
+func (s *testStream) borrow(bytes int) (m mirror) {
+	select {
+	case m = <-idleMirrors:
+	default:
+	}
+	if len(m.host) < bytes { // a smaller one stays allocated until the process ends
+		size := max(powerOfTwo(bytes), 4<<20)
+		var err error
+		m.device, err = gpu.ctx.Alloc(int64(size))
+		require.NoError(s.t, err)
+		m.host, m.pinned, err = gpu.ctx.AllocHost(size)
+		require.NoError(s.t, err)
+	}
+	return m
+}
+
 // execute runs a lowering on a copy of a fixture, and returns that copy.
 func (s *testStream) execute(f *fixture, lowered Lowered) *fixture {
 	// On the device the flag, the workspace and its guard follow the fixture. On the host the report follows those.
 	flag := ceilDiv(len(f.data), guard) * guard
 	workspace := flag + guard
 	size := workspace + int(lowered.Workspace) + guard
-	device := s.alloc(size)
-	host, pinned := s.pin(size + binary.Size(f.report))
+	m := s.borrow(size + binary.Size(f.report))
+	defer func() { idleMirrors <- m }()
+	device, host, pinned := m.device, m.host, m.pinned
 	copy(host, bytes.Repeat([]byte{poison}, size))
 	copy(host, f.data)
 	report := op.BadData{Tag: int64(bit(f.flagged) * (tag - 1))}

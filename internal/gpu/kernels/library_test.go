@@ -1,0 +1,143 @@
+package kernels
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// countingCompiler is a context whose machine code is just the options and the source.
+type countingCompiler struct {
+	noGPU
+	nvrtc    string
+	before   func() error
+	compiles atomic.Int32
+	unloads  atomic.Int32
+}
+
+func (c *countingCompiler) Info() driver.Info {
+	info := c.noGPU.Info()
+	info.NVRTC = c.nvrtc
+	return info
+}
+
+func (c *countingCompiler) Compile(_, source string, _ map[string]string, options []string) ([]byte, error) {
+	if c.compiles.Add(1); c.before != nil {
+		if err := c.before(); err != nil {
+			return nil, err
+		}
+	}
+	return fmt.Append(nil, options, source), nil
+}
+
+func (c *countingCompiler) Function(m driver.Module, _ string, _ int) (driver.Function, error) {
+	return driver.Function(m), nil
+}
+
+func (c *countingCompiler) UnloadModule(driver.Module) error {
+	c.unloads.Add(1)
+	return nil
+}
+
+func lowerCopy(l *Library, t op.DType, shape ...int) error {
+	k := keyOf(op.Map, op.Identity, 0, operands{op.Out: nchw(t, shape...), op.A: nchw(t, shape...)})
+	_, err := l.Lower(&k)
+	return err
+}
+
+func TestKernelsCompileOnceAndInParallel(t *testing.T) {
+	var started sync.WaitGroup
+	started.Add(len(floatList))
+	ctx := &countingCompiler{before: func() error {
+		started.Done()
+		started.Wait() // for ever, if one compilation holds up another
+		return nil
+	}}
+	l := New(ctx, "")
+	var callers sync.WaitGroup
+	for i := range 40 {
+		callers.Go(func() { assert.NoError(t, lowerCopy(l, floatList[i%4], 1+i, 7)) })
+	}
+	callers.Wait()
+	assert.EqualValues(t, len(floatList), ctx.compiles.Load())
+
+	require.NoError(t, l.Close())
+	assert.EqualValues(t, len(floatList), ctx.unloads.Load())
+	assert.ErrorIs(t, lowerCopy(l, op.Float32, 3), errs.ErrClosed)
+}
+
+func TestFailedCompilationIsTriedAgain(t *testing.T) {
+	failure := errors.New("no memory")
+	ctx := &countingCompiler{before: func() error { return failure }}
+	l := New(ctx, t.TempDir())
+	require.ErrorIs(t, lowerCopy(l, op.Float32, 3), failure)
+	ctx.before = nil
+	assert.NoError(t, lowerCopy(l, op.Float32, 3))
+}
+
+func TestDiskCache(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "kernels")
+	var code []byte
+	compiles := func(dir string, sm driver.Target, nvrtc string) int {
+		ctx := &countingCompiler{noGPU: noGPU{target: sm}, nvrtc: nvrtc}
+		require.NoError(t, lowerCopy(New(ctx, dir), op.Float32, 3))
+		if code == nil {
+			code = ctx.modules[0]
+		}
+		require.Equal(t, code, ctx.modules[0])
+		return int(ctx.compiles.Load())
+	}
+	require.Equal(t, 1, compiles(dir, 90, "13.0"))
+	assert.Equal(t, 0, compiles(dir, 90, "13.0"))
+
+	entries, err := filepath.Glob(filepath.Join(dir, "*"))
+	require.NoError(t, err)
+	require.Len(t, entries, 1)
+	good, err := os.ReadFile(entries[0])
+	require.NoError(t, err)
+	for _, damaged := range [][]byte{nil, good[:len(good)/2], append([]byte{^good[0]}, good[1:]...)} {
+		require.NoError(t, os.WriteFile(entries[0], damaged, 0o600))
+		assert.Equal(t, 1, compiles(dir, 90, "13.0"), "a damaged entry")
+		assert.Equal(t, 0, compiles(dir, 90, "13.0"), "its replacement")
+	}
+	assert.Equal(t, 1, compiles(dir, 80, "13.0"), "another GPU")
+	assert.Equal(t, 1, compiles(dir, 90, "13.1"), "another NVRTC")
+	assert.Equal(t, 1, compiles(filepath.Join(entries[0], "under a file"), 90, "13.0"), "an unwritable folder")
+}
+
+func TestMarkAndDelay(t *testing.T) {
+	t.Parallel()
+	for _, l := range offline {
+		_, err := l.Mark(8, 1)
+		require.NoError(t, err)
+		_, err = l.Delay(1)
+		require.NoError(t, err)
+	}
+	if offline != nil {
+		return
+	}
+	s := newTestStream(t)
+	host, address := s.pin(4)
+	mark, err := gpu.Mark(address, 0xfedc_ba98)
+	require.NoError(t, err)
+	delay, err := gpu.Delay(20_000)
+	require.NoError(t, err)
+	start := time.Now()
+	s.queue([]uint64{0}, delay, mark)
+	s.wait()
+	assert.Greater(t, time.Since(start), 19*time.Millisecond)
+	assert.Equal(t, uint32(0xfedc_ba98), binary.NativeEndian.Uint32(host))
+}
