@@ -74,7 +74,7 @@ func open(name, reason string, cfg backend.Config) (backend.Device, error) {
 	if on := context.Info().Ordinal; numbered && on != int(ordinal) {
 		return nil, cmp.Or[error](errs.New(errs.ErrPlacement, "the adopted context %#x is on cuda:%d, not on %s", cfg.Context, on, name), context.Close())
 	}
-	return gpu.Open(context, nil, cfg)
+	return gpu.Open(context, cfg)
 }
 
 func (d *Device) inner() *core.Device {

@@ -49,6 +49,8 @@ type Allocator struct {
 	source Source
 	limit  int64
 
+	lease sync.RWMutex // held exclusively while scratch is out
+
 	mu       sync.Mutex
 	arenas   map[*Arena]struct{}
 	segments map[uintptr]struct{}

@@ -81,11 +81,23 @@ func (r *Arena) Alloc(bytes int64) (*Block, error) {
 		if trimmed {
 			return nil, a.shortage(bytes)
 		}
+		if r.role != ForScratch {
+			a.lease.RLock() // wait for scratch to come back, and keep it from going out again
+			defer a.lease.RUnlock()
+		}
 		if err := a.Trim(); err != nil {
 			return nil, err
 		}
 		segment = size
 	}
+}
+
+// Lease calls f, which takes blocks from this scratch arena and frees them. Meanwhile other arenas wait
+// where they would run out of memory, so that scratch never costs a caller an error.
+func (r *Arena) Lease(f func() error) error {
+	r.owner.lease.Lock()
+	defer r.owner.lease.Unlock()
+	return f()
 }
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }

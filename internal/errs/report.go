@@ -31,7 +31,7 @@ func (e *Error) Report() string {
 		add("", e.Fault.report(e.code()))
 	} else {
 		add("  at ", e.Site)
-		add("", e.params())
+		add("", Dump(e))
 		add("  ", e.Plan)
 	}
 	for _, c := range e.Candidates {
@@ -42,7 +42,8 @@ func (e *Error) Report() string {
 	return strings.Join(lines, "\n")
 }
 
-func (e *Error) params() string {
+// Dump returns the parameters of the call, whatever its operator.
+func Dump(e *Error) string {
 	switch {
 	case e.Convolution != nil:
 		return e.Convolution.String()

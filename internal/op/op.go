@@ -60,6 +60,7 @@ const (
 	Averaged                       // a loss is a mean, not a sum
 	Nesterov                       // Nesterov momentum
 	Decoupled                      // AdamW's weight decay
+	InPlace                        // a convolution's Residual is its output; the planner sets it
 )
 
 // Window is the geometry of a convolution, a pooling or a padding. It always has three spatial axes:

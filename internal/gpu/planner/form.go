@@ -1,0 +1,198 @@
+package planner
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/gpu/engine"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// form is how a convolution is put to cuDNN. Operands that are not in the form are copied through the workspace.
+type form struct {
+	Last     bool `json:"channels_last,omitempty"`
+	Fused    bool `json:"fused,omitempty"`    // cuDNN applies the bias, residual, ReLU or accumulation
+	Aligned  bool `json:"aligned,omitempty"`  // every operand is at a multiple of 16 bytes
+	Border   bool `json:"border,omitempty"`   // the padding is written out
+	Channels int  `json:"channels,omitempty"` // channel counts are rounded up to a multiple of this
+}
+
+func (f form) layout() op.Layout {
+	if f.Last {
+		return op.ChannelsLast
+	}
+	return op.ChannelsFirst
+}
+
+// describe returns what to add to an engine's name.
+func (f form) describe(k *op.Key) string {
+	var words []string
+	add := func(on bool, word string) {
+		if on {
+			words = append(words, ", "+word)
+		}
+	}
+	add(f.Fused, "fused")
+	add(f.layout() != layoutOf(k), "as "+f.layout().String())
+	add(f.Aligned, "aligned")
+	add(f.Border, "padding written out")
+	add(f.Channels > 0, fmt.Sprintf("channels padded to %d", f.Channels))
+	return strings.Join(words, "")
+}
+
+// layoutOf returns the layout in which the fewest large operands have to be copied.
+func layoutOf(k *op.Key) op.Layout {
+	for _, s := range []op.Slot{op.X, op.Y, op.W} {
+		if d := &k.Operands[s]; !d.Is(op.ChannelsLast) {
+			return op.ChannelsFirst
+		} else if !d.Is(op.ChannelsFirst) {
+			break
+		}
+	}
+	return op.ChannelsLast
+}
+
+func hasEpilogue(k *op.Key) bool {
+	return k.Operands[op.Bias].Present() || k.Operands[op.Residual].Present() || k.Fn == op.ReLU || k.Has(op.Accumulate)
+}
+
+// span returns the length of input that one output covers along a spatial axis.
+func span(k *op.Key, axis int) int {
+	w := k.Operands[op.W].Volume()
+	return (w.Shape[2+axis]-1)*k.Dilation[axis] + 1
+}
+
+// forms lists the ways to put k to cuDNN, with the fewest copies first.
+func forms(k *op.Key) (all []form) {
+	x, y := k.Operands[op.X].Volume(), k.Operands[op.Y].Volume()
+	odd := false
+	for axis := range 3 {
+		room := x.Shape[2+axis] + k.Pad[axis] + k.PadEnd[axis] - span(k, axis)
+		if room < 0 || room/k.Stride[axis]+1 != y.Shape[2+axis] || k.Products() == 0 {
+			return nil // cuDNN infers the output's size, and has no empty tensors
+		}
+		odd = odd || k.Pad[axis] != k.PadEnd[axis] || k.Pad[axis] >= span(k, axis)
+	}
+	unaligned := slices.ContainsFunc(k.Operands[:], func(d op.Desc) bool { return d.Present() && d.Align < op.MaxAlign })
+	last := layoutOf(k) == op.ChannelsLast
+	plain := []form{{Last: last}, {Last: last, Aligned: unaligned, Border: odd}, {Last: !last, Aligned: unaligned, Border: odd}}
+	if k.Groups == 1 && x.DType != op.Float64 {
+		// Tensor cores want whole 16-byte vectors of channels, and some engines take half of one.
+		vector := op.MaxAlign / x.DType.Size()
+		if x.Shape[1] < vector/2 && y.Shape[1]%vector == 0 {
+			plain = append(plain, form{Last: true, Aligned: unaligned, Border: odd, Channels: vector / 2})
+		}
+		if x.Shape[1]%vector != 0 || y.Shape[1]%vector != 0 {
+			plain = append(plain, form{Last: true, Aligned: unaligned, Border: odd, Channels: vector})
+		}
+	}
+	for _, f := range slices.Compact(plain) {
+		// An output that is copied gets its epilogue from the copy, for nothing.
+		out := k.Kind.Output()
+		direct := !f.stages(k, out) && !k.Has(op.InPlace) && x.DType != op.Float64
+		sumsOnly := !k.Operands[op.Bias].Present() && !k.Operands[op.Residual].Present() && k.Fn != op.ReLU
+		if fused := f; hasEpilogue(k) && direct && (sumsOnly || k.Kind == op.ConvForward && !k.Has(op.Accumulate)) {
+			fused.Fused = true
+			all = append(all, fused)
+		}
+		all = append(all, f)
+	}
+	return all
+}
+
+// inner returns an operand as cuDNN sees it.
+func (f form) inner(k *op.Key, s op.Slot) op.Desc {
+	d := &k.Operands[s]
+	shape, multiple := d.Dims(), max(f.Channels, 1)
+	for axis := range shape {
+		if axis == 1 || axis == 0 && (s == op.W || s == op.Bias) {
+			shape[axis] = (shape[axis] + multiple - 1) / multiple * multiple
+		}
+		if spatial := axis + 3 - d.Rank; axis >= 2 && s == op.X && f.Border {
+			shape[axis] += k.Pad[spatial] + k.PadEnd[spatial]
+		}
+	}
+	return op.Dense(d.DType, f.layout(), shape...)
+}
+
+// stages reports whether an operand has to be copied.
+func (f form) stages(k *op.Key, s op.Slot) bool {
+	d, inner := &k.Operands[s], f.inner(k, s)
+	return !d.SameShape(&inner) || !d.Is(f.layout()) || f.Aligned && d.Align < op.MaxAlign
+}
+
+// staging is a convolution in a form: the steps before and after the engine, and the engine's own problem.
+type staging struct {
+	form
+	before, after assembly
+	on            operands
+	key           op.Key
+}
+
+// stage lays out k in the form f.
+func (p *Planner) stage(k *op.Key, f form) (*staging, error) {
+	s := &staging{form: f, before: assembly{kernels: p.kernels}}
+	own, out := operandsOf(k), k.Kind.Output()
+	// window returns the part of a staged operand that the caller's fills.
+	window := func(slot op.Slot) view {
+		v := s.on[slot]
+		for axis, size := range own[slot].Dims() {
+			start := 0
+			if axis >= 2 && slot == op.X && f.Border {
+				start = k.Pad[axis+3-v.Rank]
+			}
+			v = v.narrow(axis, start, size)
+		}
+		return v
+	}
+	// Without fusion, the engine may write to the output only if the epilogue does not need what was there.
+	keep := !f.Fused && k.Has(op.Accumulate|op.InPlace)
+	for _, slot := range []op.Slot{op.X, op.W, op.Y, op.Bias, op.Residual} {
+		switch {
+		case !own[slot].Present() || slot > op.Y && !f.Fused:
+		case slot == out && (keep || f.stages(k, slot)):
+			s.on[slot] = s.before.reserve(f.inner(k, slot))
+		case f.stages(k, slot):
+			if s.on[slot] = s.before.reserve(f.inner(k, slot)); s.on[slot].Len() != own[slot].Len() {
+				s.before.zero(s.on[slot])
+			}
+			s.before.copy(window(slot), own[slot])
+		default:
+			s.on[slot] = own[slot]
+		}
+	}
+	s.key = s.on.describe(*k)
+	if f.Border {
+		s.key.Pad, s.key.PadEnd = [3]int{}, [3]int{}
+	}
+	s.after = assembly{kernels: p.kernels, used: s.before.used}
+	if !f.Fused {
+		s.key.Fn = op.Identity
+		s.key.Set(op.Accumulate, false)
+		if bias := own[op.Bias]; hasEpilogue(k) || s.on[out] != own[out] {
+			if bias.Present() {
+				bias.Desc = bias.Along(1, &own[out].Desc)
+			}
+			s.after.sum(own[out], k.Fn, k.Has(op.Accumulate), window(out), bias, own[op.Residual])
+		}
+	}
+	if s.before.err != nil {
+		return nil, s.before.err
+	}
+	return s, s.after.err
+}
+
+// around returns the plan that runs an engine in this staging.
+func (s *staging) around(k *op.Key, choice engine.Choice, e *engine.Plan) *plan {
+	var addresses [op.Slots]driver.Arg
+	for slot, v := range s.on {
+		addresses[slot] = v.at
+	}
+	whole := assembly{
+		steps: slices.Concat(s.before.steps, []driver.Step{e.Step(s.before.end(), &addresses)}, s.after.steps),
+		most:  max(s.before.most, s.before.used+e.Workspace, s.after.most),
+	}
+	return whole.finish(k, choice.String()+s.describe(k), recipe{Engine: &choice, Form: s.form}, []*engine.Plan{e})
+}

@@ -1,0 +1,149 @@
+package planner
+
+import (
+	"slices"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/gpu/engine"
+	"github.com/safednn/safednn/internal/gpu/kernels"
+	"github.com/safednn/safednn/internal/gpu/queue"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// plan is a candidate that has been built.
+type plan struct {
+	queue.Program
+	recipe  recipe
+	engines []*engine.Plan
+}
+
+// recipe says how to build a plan again. The cache on disk stores it; one of Kernel, Engine and Split is set.
+type recipe struct {
+	Kernel string         `json:"kernel,omitempty"`
+	Engine *engine.Choice `json:"engine,omitempty"`
+	Form   form           `json:"form,omitzero"`
+	Split  *split         `json:"split,omitempty"`
+	Pieces []recipe       `json:"pieces,omitempty"` // for a split, one for each distinct piece
+}
+
+// transformed reports whether a Winograd or FFT engine takes part.
+func (r recipe) transformed() bool {
+	return r.Engine != nil && r.Engine.Transformed || slices.ContainsFunc(r.Pieces, recipe.transformed)
+}
+
+// lower returns the module's general kernel for an operation.
+func (p *Planner) lower(k *op.Key) (*plan, error) {
+	lowered, err := p.kernels.Lower(k)
+	return fromKernel(k, lowered), err
+}
+
+func fromKernel(k *op.Key, l kernels.Lowered) *plan {
+	return &plan{
+		Program: queue.Program{Key: *k, Name: l.Name, Workspace: l.Workspace, Kernels: l.Kernels, Code: driver.NewProgram(l.Steps...)},
+		recipe:  recipe{Kernel: l.Name},
+	}
+}
+
+// view is a tensor within a program: a caller's operand or a part of the workspace.
+type view struct {
+	op.Desc
+	at driver.Arg
+}
+
+func operandOf(k *op.Key, s op.Slot) view {
+	return view{k.Operands[s], driver.Arg{Slot: kernels.SlotOperands + int(s)}}
+}
+
+func (v view) narrow(axis, start, n int) view {
+	part, offset := v.Narrow(axis, start, n)
+	return view{part, driver.Arg{Slot: v.at.Slot, Add: v.at.Add + uint64(offset)}}
+}
+
+// operands are the views that an operation is run on.
+type operands [op.Slots]view
+
+func operandsOf(k *op.Key) (all operands) {
+	for s := range op.Slots {
+		all[s] = operandOf(k, s)
+	}
+	return all
+}
+
+// describe returns k with these operands.
+func (o *operands) describe(k op.Key) op.Key {
+	for s := range o {
+		k.Operands[s] = o[s].Desc
+	}
+	return k
+}
+
+// assembly joins programs into one, and lays out its workspace. Its first error sticks.
+type assembly struct {
+	kernels kernels.Lowerer
+	steps   []driver.Step
+	used    int64 // by the views that have been reserved
+	most    int64 // including the workspace of the steps
+	err     error
+}
+
+func (a *assembly) end() driver.Arg {
+	return driver.Arg{Slot: kernels.SlotWorkspace, Add: uint64(a.used)}
+}
+
+// reserve sets aside a dense tensor.
+func (a *assembly) reserve(d op.Desc) view {
+	const align = 256
+	v := view{d, a.end()}
+	a.used += (int64(d.Bytes()) + align - 1) / align * align
+	a.most = max(a.most, a.used)
+	return v
+}
+
+func (a *assembly) zero(v view) {
+	a.steps = append(a.steps, driver.Step{Kind: driver.StepSet, Args: []driver.Arg{v.at, {}, {Add: uint64(v.Bytes())}}})
+}
+
+// embed appends steps that were made for a call of their own, to run on the given operands.
+func (a *assembly) embed(steps []driver.Step, workspace int64, on *operands) {
+	a.most = max(a.most, a.used+workspace)
+	for _, step := range steps {
+		step.Args = slices.Clone(step.Args)
+		for i, arg := range step.Args {
+			base := driver.Arg{Slot: arg.Slot}
+			if s := arg.Slot - kernels.SlotOperands; s >= 0 && s < int(op.Slots) {
+				base = on[s].at
+			} else if arg.Slot == kernels.SlotWorkspace {
+				base = a.end()
+			}
+			step.Args[i] = driver.Arg{Slot: base.Slot, Add: base.Add + arg.Add}
+		}
+		a.steps = append(a.steps, step)
+	}
+}
+
+// sum appends out = fn(the sum of those terms that are present), or adds that to out.
+func (a *assembly) sum(out view, fn op.Fn, accumulate bool, terms ...view) {
+	var on operands
+	on[op.Out] = out
+	slots := []op.Slot{op.A, op.B, op.C}
+	for _, term := range terms {
+		if term.Present() {
+			on[slots[0]], slots = term, slots[1:]
+		}
+	}
+	k := on.describe(op.Key{Kind: op.Map, Fn: fn})
+	if k.Set(op.Accumulate, accumulate); a.err == nil {
+		var lowered kernels.Lowered
+		lowered, a.err = a.kernels.Lower(&k)
+		a.embed(lowered.Steps, lowered.Workspace, &on)
+	}
+}
+
+func (a *assembly) copy(dst, src view) { a.sum(dst, op.Identity, false, src) }
+
+func (a *assembly) finish(k *op.Key, name string, r recipe, engines []*engine.Plan) *plan {
+	return &plan{
+		Program: queue.Program{Key: *k, Name: name, Workspace: a.most, Code: driver.NewProgram(a.steps...), Exclusive: len(engines) > 0},
+		recipe:  r, engines: engines,
+	}
+}

@@ -1,0 +1,130 @@
+package queue
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/safednn/safednn/internal/alloc"
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// Program is an operation's steps, with what a report says about them.
+type Program struct {
+	Key       op.Key
+	Name      string
+	Workspace int64
+	Kernels   []string
+	Code      *driver.Program
+	// Exclusive is set if it executes a cuDNN plan, which serves one thread at a time.
+	Exclusive bool
+
+	mu sync.Mutex
+}
+
+func (p *Program) run(c driver.Context, s *driver.Submission) error {
+	if p.Exclusive {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+	}
+	s.Program = p.Code
+	return c.Run(s)
+}
+
+// ringSize is above the thousand or so launches that the driver lets the host run ahead.
+const ringSize = 2048
+
+// entry is one operation in a ring or a graph.
+type entry struct {
+	args    op.Args
+	program *Program // nil for a transfer, a graph or a caller's kernel
+	graph   *Graph
+}
+
+// describe returns the entry for a report, and an error that holds its parameters.
+func (e *entry) describe(device string) (errs.Operation, *errs.Error) {
+	params, o := new(errs.Error), op.Op{Args: e.args}
+	var kernels []string
+	if p := e.program; p != nil {
+		o.Key, kernels = p.Key, p.Kernels
+		params.Case = o.Case(p.Name)
+		if p.Name != "" {
+			params.Plan = fmt.Sprintf("%s, workspace %s", p.Name, alloc.Size(p.Workspace))
+		}
+	}
+	o.Describe(params, func(op.Slot) string { return device })
+	return errs.Operation{
+		Op: params.Op, Name: params.Name, Site: params.Site,
+		Plan: params.Plan, Kernels: kernels, Params: errs.Dump(params), Case: params.Case,
+	}, params
+}
+
+// operation describes entry n, which must be in the ring. The caller holds q.mu.
+func (q *Queue) operation(n uint64, running bool) (errs.Operation, *errs.Error) {
+	e, graph := &q.ring[(n-1)%ringSize], ""
+	if g := e.graph; g != nil && running {
+		if i := int(q.page.replay.Load()); i > 0 && i <= len(g.entries) {
+			e, graph = &g.entries[i-1], g.name
+		}
+	}
+	o, params := e.describe(q.device.Name)
+	o.Stream, o.Number, o.Graph = q.id, n, graph
+	return o, params
+}
+
+// suspect returns the first unfinished operation, with its parameters and those that finished just before it.
+// The parameters are nil if the queue is idle.
+func (q *Queue) suspect() (suspect errs.Operation, params *errs.Error, before []errs.Operation) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	done := q.completed()
+	if done == q.submitted.Load() {
+		return suspect, nil, nil
+	}
+	for n := done - min(done, finishedShown) + 1; n <= done; n++ {
+		o, _ := q.operation(n, false)
+		before = append(before, o)
+	}
+	suspect, params = q.operation(done+1, true)
+	return suspect, params, before
+}
+
+// record gives an operation the next number. If the ring is full it waits, so no unfinished entry is overwritten.
+func (q *Queue) record(o *op.Op, p *Program, g *Graph) (uint64, error) {
+	n := q.submitted.Load() + 1
+	q.mu.Lock()
+	if n > q.completed()+ringSize-finishedShown {
+		q.mu.Unlock()
+		if err := q.wait(n-ringSize/2, o); err != nil {
+			return 0, err
+		}
+		q.mu.Lock()
+	}
+	defer q.mu.Unlock()
+	if len(q.ring) < ringSize {
+		q.ring = append(q.ring, entry{})
+	}
+	q.ring[(n-1)%ringSize] = entry{o.Args, p, g}
+	q.submitted.Store(n)
+	return n, nil
+}
+
+// Submitted returns the number of the last operation.
+func (q *Queue) Submitted() uint64 { return q.submitted.Load() }
+
+// Completed returns the number of the last operation that has finished.
+func (q *Queue) Completed() uint64 {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.completed()
+}
+
+func (q *Queue) completed() uint64 {
+	n := q.submitted.Load()
+	if q.closed {
+		return n
+	}
+	behind := uint64(uint32(n) - q.page.finished.Load())
+	return max(n-min(behind, n), q.drained)
+}
