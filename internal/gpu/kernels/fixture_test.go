@@ -111,14 +111,14 @@ func (f *fixture) add(d op.Desc, written bool) {
 }
 
 func readsOutput(k *op.Key, s op.Slot) bool {
-	switch {
-	case s == op.RunningMean, s == op.RunningVar:
+	switch s {
+	case op.RunningMean, op.RunningVar:
 		return true
-	case s == op.State:
+	case op.State:
 		return k.Kind != op.SumSquares || k.Has(op.Accumulate)
-	case s == op.DW:
+	case op.DW:
 		return k.Kind == op.Embedding || k.Has(op.AccumulateDW)
-	case s == op.DBias:
+	case op.DBias:
 		return k.Has(op.AccumulateDB)
 	}
 	return k.Has(op.Accumulate) && !k.Has(op.Check) && s != op.DResidual
