@@ -29,18 +29,19 @@ func NewEmbedding(q cudnn.Queue, rows, width int, opts ...Option) (*Embedding, e
 		}
 		s.padding = new((*s.padding + rows) % rows)
 	}
-	l, err := &Embedding{Name: s.name, padding: s.padding}, c.End()
-	if err == nil {
-		l.Weight, err = newParameter(q, "embedding", &s, op.Normal, 0, 1, rows, width)
-	}
-	if err == nil && l.padding != nil {
-		err = tensor.Fill(lasting(q), l.Weight.Value().Slice(0, *l.padding, *l.padding+1), 0)
-	}
-	if err != nil {
-		l.Weight.Free()
+	if err := c.End(); err != nil {
 		return nil, err
 	}
-	return l, nil
+	w := tensor.Randn(lasting(q), s.dtype, nextSeed(q), rows, width)
+	err := w.Err()
+	if err == nil && s.padding != nil {
+		err = tensor.Fill(lasting(q), w.Slice(0, *s.padding, *s.padding+1), 0)
+	}
+	if err != nil {
+		w.Free()
+		return nil, err
+	}
+	return &Embedding{Name: s.name, Weight: tensor.NewParameter(w), padding: s.padding}, nil
 }
 
 // Forward is described at [Layer].

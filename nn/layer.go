@@ -6,6 +6,7 @@ import (
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/core"
 	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/layer"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/tensor"
 )
@@ -135,11 +136,9 @@ func unsaved(q cudnn.Queue, title, name string, l Layer, s tensor.Saved, n int) 
 	case s.Layer == l && len(s.Tensors) == n:
 		return nil
 	}
-	problem := "is from another layer"
-	if s.Layer == nil {
-		problem = "is empty"
-	}
-	return tensor.Failed(q, refusal(q, title, name, errs.New(errs.ErrArgument, "the saved value %s: pass the one that this layer's Train returned", problem)))
+	c := core.Begin(q, op.External, title, name)
+	layer.Unpack(c, s, nil, nil) // says what is wrong with s
+	return public(c.Yield(nil))
 }
 
 // orZero makes a nil layer, as a failed constructor returns, one whose calls fail for want of parameters.

@@ -6,6 +6,7 @@ import (
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/core"
 	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/layer"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/tensor"
 )
@@ -24,18 +25,17 @@ func NewLinear(q cudnn.Queue, in, out int, opts ...Option) (*Linear, error) {
 	c := configure(q, op.External, "linear", &s, opts, "DType", "Bias")
 	positive(c, "the number of input features", in)
 	positive(c, "the number of output features", out)
-	l, bound, err := &Linear{Name: s.name}, 1/math.Sqrt(float64(in)), c.End()
-	if err == nil {
-		l.Weight, err = newParameter(q, "linear", &s, op.Uniform, -bound, bound, out, in)
-	}
-	if err == nil && s.bias {
-		l.Bias, err = newParameter(q, "linear", &s, op.Uniform, -bound, bound, out)
-	}
-	if err != nil {
-		l.Weight.Free()
+	w, e := op.NewDesc(s.dtype, op.ChannelsFirst, []int{out, in})
+	c.Fail(e)
+	if err := c.End(); err != nil {
 		return nil, err
 	}
-	return l, nil
+	b, bound := layer.Builder{Queue: q, Title: "linear", Name: s.name}, 1/math.Sqrt(float64(in))
+	l := &Linear{Name: s.name, Weight: tensor.NewParameter(b.Uniform(w, bound))}
+	if s.bias {
+		l.Bias = tensor.NewParameter(b.Uniform(op.Dense(s.dtype, op.ChannelsFirst, out), bound))
+	}
+	return built(l, &b)
 }
 
 // Forward is described at [Layer].
@@ -138,20 +138,31 @@ func (l *Linear) train(q cudnn.Queue, y, x *tensor.Tensor) (*tensor.Tensor, tens
 }
 
 func (l *Linear) backward(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return l.gradients(q, dx, saved, dy, false)
+}
+
+// gradients is backward, except that with skip it leaves dx out, and returns nil unless it fails.
+func (l *Linear) gradients(q cudnn.Queue, dx *tensor.Tensor, saved tensor.Saved, dy *tensor.Tensor, skip bool) (out *tensor.Tensor) {
 	if t := unsaved(q, "linear", l.Name, l, saved, 1); t != nil {
 		return t
 	}
 	x := saved.Tensors[0]
 	c, want := l.check(q, x)
 	matching(c, op.DY, dy, want)
-	rowMajor(c, op.DX, dx)
-	out := reserve(c, op.DX, dx, desc(x).Like(x.DType(), op.ChannelsFirst))
+	if rowMajor(c, op.DX, dx); skip {
+		out = public(c.Yield(nil))
+	} else {
+		out = reserve(c, op.DX, dx, desc(x).Like(x.DType(), op.ChannelsFirst))
+	}
 	if failed(out) {
 		return out
 	}
 	dy, copied := rows(q, dy)
 	defer copied.Free()
-	err := l.product(q, op.ConvData, out, l.Weight.Value(), dy, nil)
+	var err error
+	if !skip {
+		err = l.product(q, op.ConvData, out, l.Weight.Value(), dy, nil)
+	}
 	if err == nil && l.Weight.Trainable() {
 		x, copied := rows(q, x)
 		defer copied.Free()

@@ -117,12 +117,16 @@ func replace(q cudnn.Queue, m any, convert func(sc *cudnn.Scope, t *tensor.Tenso
 				return err
 			}
 		}
+		changed := false
 		for i, e := range found.Entries {
+			changed = changed || values[i] != e.Value()
 			if err := e.Replace(values[i]); err != nil {
 				return err
 			}
 		}
-		found.Release()
+		if changed {
+			found.Release()
+		}
 		return nil
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/core"
 	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/layer"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/tensor"
 )
@@ -42,19 +43,16 @@ func (l *GroupNorm) init(q cudnn.Queue, opts []Option) (*GroupNorm, error) {
 	if !(s.eps >= 0) || math.IsInf(s.eps, 0) {
 		c.Failf(errs.ErrArgument, "eps is %g: it must be finite and not negative", s.eps)
 	}
-	l.Name, l.eps = s.name, s.eps
-	err := c.End()
-	if err == nil && s.affine {
-		l.Weight, err = newParameter(q, l.title(), &s, op.Fill, 0, 1, l.channels)
-	}
-	if err == nil && s.affine {
-		l.Bias, err = newParameter(q, l.title(), &s, op.Fill, 0, 0, l.channels)
-	}
-	if err != nil {
-		l.Weight.Free()
+	vector, e := op.NewDesc(s.dtype, op.ChannelsFirst, []int{l.channels})
+	c.Fail(e)
+	if err := c.End(); err != nil {
 		return nil, err
 	}
-	return l, nil
+	b := layer.Builder{Queue: q, Title: l.title(), Name: s.name}
+	if l.Name, l.eps = s.name, s.eps; s.affine {
+		l.Weight, l.Bias = tensor.NewParameter(b.Full(vector, 1)), tensor.NewParameter(b.Full(vector, 0))
+	}
+	return built(l, &b)
 }
 
 // Forward is described at [Layer].

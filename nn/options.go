@@ -7,6 +7,7 @@ import (
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/core"
 	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/layer"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/tensor"
 )
@@ -116,17 +117,10 @@ func nextSeed(q cudnn.Queue) uint64 {
 	return scope.Device().NextSeed()
 }
 
-// newParameter makes a parameter with the values of a fill or a random function of a and b.
-func newParameter(q cudnn.Queue, title string, s *settings, fn op.Fn, a, b float64, shape ...int) (*tensor.Parameter, error) {
-	c := core.Begin(lasting(q), op.Map, title, s.name)
-	if c.Fn, c.Scalars[0], c.Scalars[1] = fn, a, b; fn != op.Fill {
-		c.Kind, c.Seed = op.Random, nextSeed(q)
-	}
-	d, e := op.NewDesc(s.dtype, op.ChannelsFirst, shape)
-	c.Fail(e)
-	t := c.New(op.Out, d)
-	if err := c.Run(); err != nil {
+// built returns a new layer, unless making its parameters failed.
+func built[L any](l *L, b *layer.Builder) (*L, error) {
+	if err := b.Finish(); err != nil {
 		return nil, err
 	}
-	return tensor.NewParameter(public(t)), nil
+	return l, nil
 }

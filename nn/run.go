@@ -1,0 +1,147 @@
+package nn
+
+import (
+	"slices"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/tensor"
+)
+
+// pass is one run through the steps of a network. It decides which tensors may be overwritten or freed.
+type pass struct {
+	// spare reports whether the pass made a tensor, and has not saved it.
+	spare func(*tensor.Tensor) bool
+	// held are the tensors that another branch has yet to use.
+	held []*tensor.Tensor
+}
+
+// owns reports whether a tensor is the scope's, which is known to be valid.
+func owns(sc *cudnn.Scope, t *tensor.Tensor) bool {
+	scope, _ := core.Resolve(sc)
+	return scope.Owns(raw(t))
+}
+
+func passIn(sc *cudnn.Scope) *pass {
+	return &pass{spare: func(t *tensor.Tensor) bool { return owns(sc, t) }}
+}
+
+func sharesAny(t *tensor.Tensor, list []*tensor.Tensor) bool {
+	return slices.ContainsFunc(list, func(u *tensor.Tensor) bool { return shares(t, u) })
+}
+
+// reusable returns t, as a destination, if this is its last use, and otherwise nil. The others are still needed.
+func (p *pass) reusable(t *tensor.Tensor, others ...*tensor.Tensor) *tensor.Tensor {
+	if t == nil || sharesAny(t, others) || sharesAny(t, p.held) || !desc(t).IsDense() || !p.spare(t) {
+		return nil
+	}
+	return t
+}
+
+// release frees t after its last use, unless one of the results is a view of it.
+func (p *pass) release(t *tensor.Tensor, results ...*tensor.Tensor) {
+	if t != nil && !sharesAny(t, results) && !sharesAny(t, p.held) && p.spare(t) {
+		t.Free()
+	}
+}
+
+// holding runs a branch, which must leave t alone.
+func (p *pass) holding(t *tensor.Tensor, branch func() *tensor.Tensor) *tensor.Tensor {
+	p.held = append(p.held, t)
+	defer func() { p.held = p.held[:len(p.held)-1] }()
+	return branch()
+}
+
+// forward takes x through the steps, and stops at a failure. apply runs one, with a nil residual unless it joins.
+func (p *pass) forward(steps []*step, x *tensor.Tensor, apply func(s *step, x, residual *tensor.Tensor) *tensor.Tensor) *tensor.Tensor {
+	for _, s := range steps {
+		var residual *tensor.Tensor
+		if in := x; s.joins != nil {
+			if x = p.holding(in, func() *tensor.Tensor { return p.forward(s.body, in, apply) }); failed(x) {
+				return x
+			}
+			if residual = p.holding(x, func() *tensor.Tensor { return p.forward(s.shortcut, in, apply) }); failed(residual) {
+				return residual
+			}
+		}
+		y := apply(s, x, residual)
+		if failed(y) {
+			return y
+		}
+		p.release(x, y)
+		p.release(residual, y)
+		x = y
+	}
+	return x
+}
+
+// sum runs a step that only joins.
+func (p *pass) sum(q cudnn.Queue, s *step, x, residual *tensor.Tensor) *tensor.Tensor {
+	c := core.Begin(q, op.Map, "residual", s.joins.Name)
+	if s.relu {
+		c.Fn = op.ReLU
+	}
+	in, other := float(c, op.A, x), c.Use(op.B, raw(residual))
+	if c.OK() && (!in.SameShape(other) || in.DType != other.DType) {
+		c.Failf(errs.ErrShape, "the body gives %v %v and the shortcut %v %v: give the block a Shortcut that matches",
+			in.DType, in.Dims(), other.DType, other.Dims())
+	}
+	return public(c.Result(output(c, op.Out, p.reusable(x, residual), like(in))))
+}
+
+// elementwise returns the step's layer if that can work in place, and otherwise nil.
+func (s *step) elementwise() *Op {
+	if o, ok := s.other.(*Op); ok {
+		if _, ok := o.rule.(activation); ok {
+			return o
+		}
+	}
+	return nil
+}
+
+// foreign reports whether the step is a layer of the user's, which may make and keep any tensors.
+func (s *step) foreign() bool {
+	_, ok := writerOf(s.other).(copier)
+	return ok && s.other != nil
+}
+
+// begin plans a forward pass, and checks its queue and its input.
+func (n network) begin(q cudnn.Queue, x *tensor.Tensor, training bool) ([]*step, *tensor.Tensor) {
+	if _, err := core.Resolve(q); err != nil || !desc(x).Present() {
+		return nil, deliver(q, n.title, n.name, nil, x)
+	}
+	steps, err := n.plan(q, training)
+	if err != nil {
+		return nil, tensor.Failed(q, err)
+	}
+	return steps, x
+}
+
+func (n network) infer(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
+	steps, x := n.begin(q, x, false)
+	if failed(x) {
+		return x
+	}
+	return scoped(q, func(sc *cudnn.Scope) *tensor.Tensor {
+		p := passIn(sc)
+		return p.forward(steps, x, func(s *step, x, residual *tensor.Tensor) *tensor.Tensor {
+			switch {
+			case s.conv != nil && s.norm != nil:
+				return s.folded(sc, x, residual)
+			case s.conv != nil:
+				return fused(s.conv, s.relu).ForwardAdd(sc, x, residual)
+			case s.norm != nil:
+				return fused(s.norm, s.relu).ForwardAdd(sc, x, residual)
+			case s.other == nil:
+				return p.sum(sc, s, x, residual)
+			case s.elementwise() != nil:
+				return s.elementwise().forward(sc, p.reusable(x), x)
+			case s.foreign():
+				return scoped(sc, func(sc *cudnn.Scope) *tensor.Tensor { return s.other.Forward(sc, x) })
+			}
+			return s.other.Forward(sc, x)
+		})
+	})
+}

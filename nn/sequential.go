@@ -1,0 +1,109 @@
+package nn
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/model"
+	"github.com/safednn/safednn/tensor"
+)
+
+// Sequential runs layers one after another. They have the keys 0, 1 and so on, unless they are [Named].
+//
+// Forward folds a batch norm into the convolution before it (see [Freeze]), and Train keeps the two apart. Both fuse
+// a ReLU with the convolution, batch norm or [Residual] before it, also across nested Sequentials. They apply other
+// activations in place, and free each intermediate after its last use. They never change or free their input.
+//
+// Backward frees what Train saved as it goes, so a saved value serves once.
+type Sequential struct {
+	Name   string
+	Layers []Layer `nn:",inline"`
+
+	folds model.Cache // after Freeze: a *fold for each pair whose batch norm is in Layers
+	// replayed is set once a graph has captured Train: its replays change weights between operations, unseen.
+	replayed atomic.Bool
+}
+
+// NewSequential returns a [Sequential] of the layers.
+func NewSequential(layers ...Layer) *Sequential { return &Sequential{Layers: slices.Clone(layers)} }
+
+// Named gives a layer in a [Sequential] or a [Residual] a key of its own, such as "conv1".
+func Named(key string, l Layer) Layer {
+	if isNil(l) {
+		return nil
+	}
+	return model.Named{Key: key, Layer: l}
+}
+
+// Forward is described at [Layer].
+func (s *Sequential) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
+	return s.network().infer(q, x)
+}
+
+// Train is described at [Layer].
+func (s *Sequential) Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	return s.network().train(q, x)
+}
+
+// Backward is described at [Layer].
+func (s *Sequential) Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return s.network().backward(q, saved, dy, nil, false)
+}
+
+// BackwardInto is Backward that adds the input's gradient to dx. With a nil dx it skips that gradient,
+// as a whole model should.
+func (s *Sequential) BackwardInto(q cudnn.Queue, saved tensor.Saved, dy, dx *tensor.Tensor) error {
+	return errOf(s.network().backward(q, saved, dy, dx, dx == nil))
+}
+
+// Close frees the parameters of the layers.
+func (s *Sequential) Close() error { return Close(orZero(s)) }
+
+func (s *Sequential) network() network { return network{s, "sequential", orZero(s).Name} }
+
+// Residual computes Activation(Body(x) + Shortcut(x)), with the fusion and the care for memory of a [Sequential].
+// If Body ends in a batch norm, the sum and a ReLU are part of that operation; in inference so is the convolution
+// before it. If Body starts with a convolution, that adds its input's gradient straight to the shortcut's.
+type Residual struct {
+	Name string
+	// Body has no key unless it is [Named], so the keys of its layers are the block's own.
+	Body Layer `nn:",inline"`
+	// Shortcut gives a tensor of the shape of Body's. If nil, it is x.
+	Shortcut Layer
+	// Activation may be nil.
+	Activation Layer
+}
+
+// Forward is described at [Layer].
+func (r *Residual) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
+	return r.network().infer(q, x)
+}
+
+// Train is described at [Layer].
+func (r *Residual) Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	return r.network().train(q, x)
+}
+
+// Backward is described at [Layer].
+func (r *Residual) Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	return r.network().backward(q, saved, dy, nil, false)
+}
+
+// BackwardInto is like [Sequential.BackwardInto].
+func (r *Residual) BackwardInto(q cudnn.Queue, saved tensor.Saved, dy, dx *tensor.Tensor) error {
+	return errOf(r.network().backward(q, saved, dy, dx, dx == nil))
+}
+
+// Close frees the parameters of the layers.
+func (r *Residual) Close() error { return Close(orZero(r)) }
+
+func (r *Residual) network() network { return network{r, "residual", orZero(r).Name} }
+
+// errOf returns the error that t carries, if it is not nil.
+func errOf(t *tensor.Tensor) error {
+	if t == nil {
+		return nil
+	}
+	return t.Err()
+}
