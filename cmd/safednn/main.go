@@ -1,0 +1,90 @@
+// Safednn checks a machine's GPU install, and replays the operation behind an error.
+//
+//	safednn doctor [-json]
+//	safednn replay [-device D] [-in FILE] [-out FILE] [-check] [-explain] [-tune] CASE.json
+//
+// It exits with 0 on success, 1 on failure and 2 on bad usage. See docs/replay.md.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/safednn/safednn/cudnn"
+)
+
+const (
+	doctorUsage = "safednn doctor [-json]"
+	replayUsage = "safednn replay [-device D] [-in FILE] [-out FILE] [-check] [-explain] [-tune] CASE.json"
+	usage       = "usage:\n  " + doctorUsage + "\n      check the GPU, the driver and cuDNN\n  " + replayUsage + "\n      run the operation in an error's report"
+)
+
+// The exit codes.
+const (
+	succeeded = iota
+	failed
+	misused
+)
+
+func main() {
+	os.Exit(console{os.Stdin, os.Stdout, os.Stderr}.run(context.Background(), os.Args[1:]))
+}
+
+type console struct {
+	in       io.Reader
+	out, err io.Writer
+}
+
+func (c console) run(ctx context.Context, args []string) int {
+	if len(args) == 0 {
+		return c.misuse(usage)
+	}
+	switch args[0] {
+	case "doctor":
+		return c.doctor(ctx, args[1:])
+	case "replay":
+		return c.replay(ctx, args[1:])
+	case "help", "-h", "-help", "--help":
+		say(c.out, usage)
+		return succeeded
+	}
+	return c.misuse("there is no command %q\n%s", args[0], usage)
+}
+
+// say writes one line. There is nowhere to report that it could not.
+func say(w io.Writer, format string, args ...any) { _, _ = fmt.Fprintf(w, format+"\n", args...) }
+
+func (c console) misuse(format string, args ...any) int {
+	say(c.err, format, args...)
+	return misused
+}
+
+// parse reads a command's flags, which must leave the given number of arguments. If ok is false, exit with code.
+func (c console) parse(flags *flag.FlagSet, args []string, count int) (code int, ok bool) {
+	flags.SetOutput(c.err)
+	flags.Usage = func() {
+		say(c.err, "usage: %s", flags.Name())
+		flags.PrintDefaults()
+	}
+	switch err := flags.Parse(args); {
+	case errors.Is(err, flag.ErrHelp):
+		return succeeded, false
+	case err != nil:
+		return misused, false
+	case flags.NArg() != count:
+		return c.misuse("got the arguments %q after the flags, and want %d\nusage: %s", flags.Args(), count, flags.Name()), false
+	}
+	return succeeded, true
+}
+
+// report returns all that is known of an error, without the stack, which would show only this program.
+func report(err error) string {
+	if e, ok := errors.AsType[*cudnn.Error](err); ok {
+		return e.Report()
+	}
+	return err.Error()
+}

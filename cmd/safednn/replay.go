@@ -1,0 +1,233 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"text/tabwriter"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/alloc"
+	"github.com/safednn/safednn/internal/backend"
+	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/internal/replay"
+	"github.com/safednn/safednn/tensor"
+)
+
+// job is one replay.
+type job struct {
+	console
+	device, input, output string
+	check, explain, tune  bool
+}
+
+func (c console) replay(ctx context.Context, args []string) int {
+	j := job{console: c}
+	flags := flag.NewFlagSet(replayUsage, flag.ContinueOnError)
+	flags.StringVar(&j.device, "device", "auto", "where to run: auto, cpu or one such as cuda:0")
+	flags.StringVar(&j.input, "in", "", "a safetensors `file` of operands; the others are seeded random values")
+	flags.StringVar(&j.output, "out", "", "a safetensors `file` for the results")
+	flags.BoolVar(&j.check, "check", false, "compare the results with the CPU's in float64")
+	flags.BoolVar(&j.explain, "explain", false, "print the plans that ran, and why the other candidates did not")
+	flags.BoolVar(&j.tune, "tune", false, "time the candidates, as for a shape that recurs")
+	if code, ok := c.parse(flags, args, 1); !ok {
+		return code
+	}
+	operation, err := c.readCase(flags.Arg(0))
+	if err != nil {
+		return c.misuse("case %q: %v", flags.Arg(0), err)
+	}
+	if err := j.run(ctx, operation); err != nil {
+		say(c.err, "%s", report(err))
+		return failed
+	}
+	return succeeded
+}
+
+func (c console) readCase(path string) (*op.Case, error) {
+	if path == "-" {
+		return replay.Parse(c.in)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close() //nolint:errcheck // it was only read
+	return replay.Parse(file)
+}
+
+// withStream calls f with a stream of a new device.
+func withStream(name string, opts []cudnn.Option, f func(*cudnn.Stream) error) error {
+	dev, err := cudnn.Open(name, opts...)
+	if err != nil {
+		return err
+	}
+	s, err := dev.NewStream()
+	if err == nil {
+		err = f(s)
+	}
+	return cmp.Or(err, dev.Close())
+}
+
+func (j *job) run(ctx context.Context, c *op.Case) error {
+	var prefer cudnn.Option
+	backend.Prefer(&prefer, c.Plan)
+	opts := []cudnn.Option{prefer, cudnn.Logger(slog.New(slog.NewTextHandler(j.err, &slog.HandlerOptions{Level: slog.LevelWarn})))}
+	if j.tune {
+		opts = append(opts, cudnn.Tuning(cudnn.TuneFirstCall))
+	}
+	return withStream("cpu", nil, func(host *cudnn.Stream) error {
+		return withStream(j.device, opts, func(s *cudnn.Stream) error {
+			call, err := j.prepare(ctx, host, s, c)
+			if err != nil {
+				return err
+			}
+			return j.execute(ctx, host, s, call)
+		})
+	})
+}
+
+// prepare makes the operands, once it is clear that they fit.
+func (j *job) prepare(ctx context.Context, host, s *cudnn.Stream, c *op.Case) (*replay.Call, error) {
+	descs, e := c.Descs()
+	if e != nil {
+		return nil, e
+	}
+	var onDevice, onHost int64
+	for _, d := range descs {
+		if d.Present() {
+			onDevice, onHost = onDevice+int64(d.Bytes()), onHost+int64(d.Len())*3*8 // the value, the reference, and its copy
+		}
+	}
+	if err := fits(s, onDevice, "the operands"); err != nil {
+		return nil, err
+	}
+	if j.check {
+		if err := fits(host, onHost, "the float64 values for -check"); err != nil {
+			return nil, err
+		}
+	}
+	given := new(replay.Values)
+	if j.input != "" {
+		if err := j.load(ctx, host, &descs, given); err != nil {
+			return nil, err
+		}
+	}
+	return replay.New(s, c, given)
+}
+
+func fits(q cudnn.Queue, bytes int64, what string) error {
+	scope, err := core.Resolve(q)
+	if err != nil {
+		return err
+	}
+	room, err := scope.Device().Backend.Allocator().Room()
+	if err == nil && bytes > room {
+		return errs.New(errs.ErrOutOfMemory, "out of memory: %s need %s, and %v has %s free: use a smaller batch, or a larger device",
+			what, alloc.Size(bytes), q.Device(), alloc.Size(room))
+	}
+	return err
+}
+
+func (j *job) load(ctx context.Context, host *cudnn.Stream, descs *[op.Slots]op.Desc, into *replay.Values) error {
+	sc := host.Scope()
+	defer sc.Close() //nolint:errcheck // its errors are returned below
+	file, err := tensor.Load(sc, j.input)
+	if err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(file.Tensors)) {
+		t, s := file.Tensors[name], slices.Index(op.CaseNames[:], name)
+		switch {
+		case s < 0 || name == "":
+			return fmt.Errorf("%q has a tensor %q: the names are x, weight, bias, residual, running_mean, running_var and dy", j.input, name)
+		case !descs[s].Present():
+			say(j.err, "note: the case has no %s, so the one in %q is not used", name, j.input)
+		case !slices.Equal(t.Shape(), descs[s].Dims()):
+			return fmt.Errorf("%q has %s as %v, but the case wants %v: store it in logical order, N, C, spatial", j.input, name, t.Shape(), descs[s].Dims())
+		default:
+			if into[s], err = tensor.ToSlice[float64](ctx, sc, t); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (j *job) execute(ctx context.Context, host, s *cudnn.Stream, call *replay.Call) error {
+	in, err := call.Fetch(ctx, func(s op.Slot) bool { return j.check && call.Reads(s) })
+	if err != nil {
+		return err
+	}
+	if err := cmp.Or(call.Run(), s.Wait(ctx)); err != nil {
+		return err
+	}
+	results := map[string]*tensor.Tensor{}
+	say(j.out, "%s ran on %v (%s)", call.Op, s.Device(), s.Device().Info().Reason)
+	for slot, t := range call.Tensors {
+		if t != nil && call.Writes(op.Slot(slot)) {
+			results[op.CaseNames[slot]] = t
+			say(j.out, "  %s %v %v", op.CaseNames[slot], t.Shape(), t.DType())
+		}
+	}
+	plans := s.Device().Plans()
+	if call.Plan != "" && !slices.ContainsFunc(plans, func(p cudnn.Plan) bool { return p.Name == call.Plan }) {
+		say(j.err, "note: the case's plan, %q, is not the one that ran here", call.Plan)
+	}
+	if j.explain {
+		explain(j.out, plans)
+	}
+	if j.output != "" {
+		if err := tensor.Save(ctx, s, j.output, tensor.File{Tensors: results}); err != nil {
+			return err
+		}
+	}
+	if j.check {
+		return j.compare(ctx, host, call, in)
+	}
+	return nil
+}
+
+func (j *job) compare(ctx context.Context, host *cudnn.Stream, call *replay.Call, in *replay.Values) error {
+	got, err := call.Fetch(ctx, call.Writes)
+	if err != nil {
+		return err
+	}
+	want, err := call.Reference(ctx, host, in, got)
+	if err != nil {
+		return err
+	}
+	say(j.out, "against the CPU in float64:")
+	for _, d := range call.Compare(in, got, want) {
+		if say(j.out, "  %v", d); !d.OK() && err == nil {
+			err = errs.New(errs.ErrWrongResult, "%v", d)
+		}
+	}
+	return err
+}
+
+func explain(out io.Writer, plans []cudnn.Plan) {
+	if len(plans) == 0 {
+		say(out, "no plans: the CPU has one way to run each operation, and an empty one needs none")
+	}
+	for _, p := range plans {
+		say(out, "%s\n  runs as %s: workspace %s, checked %t, tuned %t", p.Operation, p.Name, alloc.Size(p.Workspace), p.Checked, p.Tuned)
+		w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+		for _, c := range p.Candidates {
+			time := "not timed"
+			if c.Micros > 0 {
+				time = fmt.Sprintf("%.1f µs", c.Micros)
+			}
+			say(w, "    %s\t%s\t%s\t%s", c.Plan, alloc.Size(c.Workspace), time, cmp.Or(c.Dropped, "chosen"))
+		}
+		_ = w.Flush() // as in say
+	}
+}
