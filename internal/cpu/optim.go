@@ -54,11 +54,10 @@ func optimize(o *op.Op, update rule) {
 		step := get[int64](counter, 0) + 1
 		set(counter, 0, step)
 		eachRow(func(r *row, buf *buffers) {
-			source := r[0]
+			value, first, second := load(buf[0][:], r[0]), load(buf[2][:], r[3]), load(buf[3][:], r[4])
 			if r[1].present() {
-				source = r[1]
+				refine(value, load(buf[1][:], r[1]), o.ItemType)
 			}
-			value, first, second := load(buf[0][:], source), load(buf[2][:], r[3]), load(buf[3][:], r[4])
 			update(o, rate, step, value, load(buf[1][:], r[2]), first, second)
 			store(r[0], value, false)
 			store(r[1], value, false)
@@ -66,6 +65,17 @@ func optimize(o *op.Op, update rule) {
 			store(r[4], second, false)
 		}, vector(item.Value, o.ItemType, item.Len), vector(item.Master, wide, item.Len),
 			vector(item.Grad, o.ItemType, item.Len), vector(item.First, wide, item.Len), vector(item.Second, wide, item.Len))
+	}
+}
+
+// refine replaces each half value with its master, if that rounds to it.
+func refine(value, master []float64, dtype op.DType) {
+	narrow, widen := op.ToFloat16, op.FromFloat16
+	if dtype == op.BFloat16 {
+		narrow, widen = op.ToBFloat16, op.FromBFloat16
+	}
+	for i, m := range master {
+		value[i] = choose(float64(widen(narrow(float32(m)))) == value[i], m, value[i])
 	}
 }
 

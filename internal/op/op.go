@@ -121,7 +121,7 @@ const MaxItems = 64
 // Master, First and Second have the dtype Accumulator(ItemType); those not in use are zero.
 type Item struct {
 	Value, Grad   uintptr
-	Master        uintptr // if set, the update reads and writes it, and Value gets it rounded
+	Master        uintptr // if set, it is updated and Value gets it rounded; where it does not round to Value, Value is read instead
 	First, Second uintptr // momentum, or Adam's two moments
 	Step          uintptr // one int64: the updates made so far
 	Len           int

@@ -65,11 +65,11 @@ struct Update {
     if (ADAM) second = load<N>(item.second, i);
     const Pack<T, N> grad = load<N>(item.grad, i);
     if (item.master) master = load<N>(item.master, i);
-    else value = load<N>(item.value, i);
+    value = load<N>(item.value, i);
 #pragma unroll
     for (int j = 0; j < N; j++) {
       Number &v = master.v[j], g = widen(grad.v[j]);
-      if (!item.master) v = widen(value.v[j]);
+      if (!item.master || widen(narrow<T>(v)) != widen(value.v[j])) v = widen(value.v[j]);
       rule.update(schedules[k], v, rule.decay != 0 ? g + rule.decay * v : g, first.v[j], second.v[j]);
       value.v[j] = narrow<T>(v);
     }
