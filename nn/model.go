@@ -3,6 +3,8 @@ package nn
 import (
 	"cmp"
 	"context"
+	"maps"
+	"strings"
 
 	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/cudnn"
@@ -35,8 +37,8 @@ func Parameters(m any) ([]NamedParameter, error) {
 	return list, nil
 }
 
-// Load reads a PyTorch state_dict in a safetensors file into a model that is on q's device, converting dtypes.
-// It writes in place, so captured graphs use the new weights. If keys are missing, extra or of the wrong shape,
+// Load reads a PyTorch state_dict in a safetensors file, or in a checkpoint, into a model that is on q's device,
+// converting dtypes. It writes in place, so captured graphs use the new weights. If keys are missing, extra or of the wrong shape,
 // the error names them and nothing changes; only num_batches_tracked may be absent.
 func Load(q cudnn.Queue, m any, path string) error {
 	found, err := model.Walk(m)
@@ -48,6 +50,7 @@ func Load(q cudnn.Queue, m any, path string) error {
 		if err != nil {
 			return err
 		}
+		maps.DeleteFunc(file.Tensors, func(name string, _ *tensor.Tensor) bool { return strings.HasPrefix(name, model.Reserved) })
 		staged, err := model.Stage(sc, path, found.Targets(false), file.Tensors)
 		if err != nil {
 			return err

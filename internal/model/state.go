@@ -22,6 +22,9 @@ type Target struct {
 	Optional bool
 }
 
+// Reserved starts the names in a checkpoint that are no part of the state_dict.
+const Reserved = "safednn/"
+
 // Targets lists the model's state_dict, and for a checkpoint the rest of its state too. A caller may append its own.
 func (m *Model) Targets(checkpoint bool) []Target {
 	var targets []Target
