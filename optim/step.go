@@ -1,0 +1,144 @@
+package optim
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/tensor"
+)
+
+// Step updates the parameters from their gradients, which it leaves as they are.
+// A graph replays it for the parameters that were trainable, and had gradients, at the capture.
+func (o *Optimizer) Step(q cudnn.Queue) error {
+	return o.do(q, "step", func() error {
+		list := o.choose((*param).learns)
+		for _, p := range list {
+			if err := o.ensureState(q, p); err != nil {
+				return err
+			}
+		}
+		return o.run(q, o.kind, o.title, list, func(c *core.Call, batch []*param) {
+			g := batch[0].group
+			c.Use(op.State, raw(g.live))
+			c.Set(op.Nesterov, g.nesterov)
+			c.Set(op.Decoupled, o.decoupled)
+			if c.Scalars = [6]float64{g.decay, g.momentum, g.dampening}; o.kind == op.Adam {
+				c.Scalars = [6]float64{g.decay, g.beta1, g.beta2, g.eps}
+			}
+			for i, p := range batch {
+				item := &c.List[i]
+				item.Value = c.Hold(p.role, raw(p.value), true)
+				for k, address := range [states]*uintptr{&item.Step, &item.First, &item.Second, &item.Master} {
+					if p.state[k] != nil {
+						*address = c.Hold("the optimizer's state", raw(p.state[k]), true)
+					}
+				}
+			}
+		})
+	})
+}
+
+// ZeroGrad fills the gradients with zeros, like PyTorch's zero_grad(set_to_none=False). In a capture it first gives
+// every trainable parameter a gradient, so that each replay zeroes those that the backward pass is about to make.
+func (o *Optimizer) ZeroGrad(q cudnn.Queue) error {
+	return o.do(q, "zero_grad", func() error {
+		if scope, err := core.Resolve(q); err == nil && scope.Capturing() {
+			for _, p := range o.params {
+				if grad := p.EnsureGrad(q); raw(grad).Failed() {
+					return grad.Err()
+				}
+			}
+		}
+		return o.scale(q, "zero_grad", o.choose(func(p *param) bool { return p.Grad() != nil }), 0, nil)
+	})
+}
+
+// ScaleGrads multiplies the gradients by a factor, as when averaging several batches or undoing a scaled loss.
+func (o *Optimizer) ScaleGrads(q cudnn.Queue, factor float64) error {
+	return o.do(q, "scale_grads", func() error {
+		if math.IsNaN(factor) || math.IsInf(factor, 0) {
+			return errs.New(errs.ErrArgument, "the factor for the gradients is %g: it must be finite", factor)
+		}
+		return o.scale(q, "scale_grads", o.choose((*param).learns), factor, nil)
+	})
+}
+
+// ClipGradNorm scales the gradients down so that their joint Euclidean norm is at most limit, which may be +Inf.
+// It returns the norm from before, as a float64 tensor with no axes, and does not wait.
+// If a gradient is not finite, the norm is NaN.
+func (o *Optimizer) ClipGradNorm(q cudnn.Queue, limit float64) *tensor.Tensor {
+	const title = "clip_grad_norm"
+	var norm *tensor.Tensor
+	err := o.do(q, title, func() error {
+		if !(limit >= 0) {
+			return errs.New(errs.ErrArgument, "the limit of the gradients' norm is %g: it must be 0 or more", limit)
+		}
+		list := o.choose((*param).learns)
+		norm = tensor.New(q, op.Float64) // the sum of the squares, until the last step
+		err := o.run(q, op.SumSquares, title, list, func(c *core.Call, _ []*param) {
+			c.Use(op.State, raw(norm))
+			c.Set(op.Accumulate, true)
+		})
+		if err == nil && !math.IsInf(limit, 1) {
+			err = o.scale(q, title, list, limit, norm)
+		}
+		c := core.Begin(q, op.Map, title, "")
+		c.Fail(err)
+		c.Fn, c.Scalars[1] = op.Fold, 1e-300 // sum / sqrt(sum), and 0 for 0
+		for _, slot := range [...]op.Slot{op.A, op.C, op.Out} {
+			c.Use(slot, raw(norm))
+		}
+		return cmp.Or(err, c.Run())
+	})
+	if err != nil {
+		norm.Free()
+		return tensor.Failed(q, err)
+	}
+	return norm
+}
+
+func (o *Optimizer) scale(q cudnn.Queue, title string, list []*param, factor float64, squares *tensor.Tensor) error {
+	return o.run(q, op.ScaleGrads, title, list, func(c *core.Call, _ []*param) {
+		c.Scalars[0] = factor
+		c.Maybe(op.State, raw(squares))
+	})
+}
+
+func (p *param) learns() bool { return p.Trainable() && p.Grad() != nil }
+
+// choose returns the parameters that pass a test, in a list that lasts until its next call.
+func (o *Optimizer) choose(test func(*param) bool) []*param {
+	o.chosen = o.chosen[:0]
+	for _, p := range o.params {
+		if test(p) {
+			o.chosen = append(o.chosen, p)
+		}
+	}
+	return o.chosen
+}
+
+// run covers the list's gradients with as few operations as it can. Each is for a batch of one dtype and,
+// in an update, one group. describe completes it.
+func (o *Optimizer) run(q cudnn.Queue, kind op.Kind, title string, list []*param, describe func(*core.Call, []*param)) error {
+	for len(list) > 0 {
+		c := core.Begin(q, kind, title, "")
+		c.ItemType, c.List = list[0].value.DType(), o.items[:0]
+		for _, p := range list[:min(len(list), op.MaxItems)] {
+			if p.value.DType() != c.ItemType || kind == o.kind && p.group != list[0].group {
+				break
+			}
+			c.List = append(c.List, op.Item{Grad: c.Hold("a gradient", raw(p.Grad()), kind == op.ScaleGrads), Len: p.value.Len()})
+		}
+		c.Items = len(c.List)
+		describe(c, list[:c.Items])
+		list = list[c.Items:]
+		if err := c.Run(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
