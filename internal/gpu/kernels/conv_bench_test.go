@@ -79,7 +79,7 @@ func BenchmarkConvVariants(b *testing.B) {
 }
 
 // timeGraph reports the median time of some steps, each measurement being a graph that repeats them.
-func (s *testStream) timeGraph(b *testing.B, slots []uint64, steps []driver.Step, repeats int) {
+func (s *testStream) timeGraph(b *testing.B, slots []uint64, steps []driver.Step, repeats int) float64 {
 	ctx := gpu.ctx
 	require.NoError(b, ctx.BeginCapture(s.stream))
 	s.queue(slots, slices.Repeat(steps, repeats)...)
@@ -107,4 +107,5 @@ func (s *testStream) timeGraph(b *testing.B, slots []uint64, steps []driver.Step
 	b.ReportMetric(times[len(times)/2], "us")
 	b.ReportMetric(0, "ns/op")
 	require.NoError(b, errors.Join(ctx.DestroyEvent(events[0]), ctx.DestroyEvent(events[1]), ctx.DestroyExecutable(executable), ctx.DestroyGraph(graph)))
+	return times[len(times)/2]
 }

@@ -37,9 +37,7 @@ func (s *testStream) filler() func(uintptr, *op.Desc) {
 // The operands are positive, so a relative tolerance is enough.
 func judgeLarge(t *testing.T, k op.Key) {
 	s := newTestStream(t)
-	if testing.Short() || gpu.info.Memory < 16<<30 {
-		t.Skip("needs a large GPU")
-	}
+	skipUnlessLarge(t)
 	out := k.Operands[k.Kind.Output()]
 	call, fill := op.Op{Key: sampled(k, min(out.Len(), 256))}, s.filler()
 	for slot, d := range call.Operands {

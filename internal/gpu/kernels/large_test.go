@@ -3,6 +3,7 @@ package kernels
 import (
 	"fmt"
 	"math"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,6 +12,12 @@ import (
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/op"
 )
+
+func skipUnlessLarge(t *testing.T) {
+	if os.Getenv("SAFEDNN_TEST_LARGE") == "" {
+		t.Skip("needs 24 GiB of GPU memory: set SAFEDNN_TEST_LARGE=1")
+	}
+}
 
 // addresses are an operation's, by slot.
 type addresses map[op.Slot]uintptr
@@ -60,9 +67,7 @@ func (s *testStream) fetch(address uintptr, t op.DType, offset, n int) []float64
 
 func TestPast2To31Elements(t *testing.T) {
 	s := newTestStream(t)
-	if testing.Short() || gpu.info.Memory < 24<<30 {
-		t.Skip("needs a large GPU")
-	}
+	skipUnlessLarge(t)
 	const batch, channels, side = 3, 8, 9500
 	const plane = side * side
 	first, last := nchw(op.Float16, batch, channels, side, side), nhwc(op.Float16, batch, channels, side, side)

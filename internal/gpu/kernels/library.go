@@ -125,14 +125,14 @@ func (l *Library) code(file string, options []string) ([]byte, error) {
 		return l.ctx.Compile(file, source, headers, options)
 	}
 	digest := sha256.Sum256(fmt.Appendf(nil, "%d %q %q\n%s\n%v", l.info.Capability, l.info.NVRTC, options, source, headers))
-	entry := filepath.Join(l.cacheDir, fmt.Sprintf("%s-%x.cubin", strings.TrimSuffix(file, ".cu"), digest[:16]))
+	entry := filepath.Join(l.cacheDir, "kernels", fmt.Sprintf("%s-%x.cubin", strings.TrimSuffix(file, ".cu"), digest[:16]))
 	if data, err := os.ReadFile(entry); err == nil && len(data) > sha256.Size {
 		if sum := sha256.Sum256(data[sha256.Size:]); bytes.HasPrefix(data, sum[:]) {
 			return data[sha256.Size:], nil
 		}
 	}
 	code, err := l.ctx.Compile(file, source, headers, options)
-	if err == nil && os.MkdirAll(l.cacheDir, 0o755) == nil {
+	if err == nil && os.MkdirAll(filepath.Dir(entry), 0o755) == nil {
 		sum := sha256.Sum256(code)
 		_ = renameio.WriteFile(entry, append(sum[:], code...), 0o644) // the cache only saves time
 	}

@@ -89,7 +89,7 @@ func TestFailedCompilationIsTriedAgain(t *testing.T) {
 }
 
 func TestDiskCache(t *testing.T) {
-	dir := filepath.Join(t.TempDir(), "kernels")
+	dir := t.TempDir()
 	var code []byte
 	compiles := func(dir string, sm driver.Target, nvrtc string) int {
 		ctx := &countingCompiler{noGPU: noGPU{target: sm}, nvrtc: nvrtc}
@@ -103,7 +103,7 @@ func TestDiskCache(t *testing.T) {
 	require.Equal(t, 1, compiles(dir, 90, "13.0"))
 	assert.Equal(t, 0, compiles(dir, 90, "13.0"))
 
-	entries, err := filepath.Glob(filepath.Join(dir, "*"))
+	entries, err := filepath.Glob(filepath.Join(dir, "kernels", "*"))
 	require.NoError(t, err)
 	require.Len(t, entries, 1)
 	good, err := os.ReadFile(entries[0])

@@ -151,18 +151,10 @@ func (n *norm) params() []any {
 		operands = append(operands, s, !k.Operands[s].Is(n.layout))
 	}
 	for _, s := range []op.Slot{op.W, op.Bias, op.DW, op.DBias, op.RunningMean, op.RunningVar, op.State} {
-		operands = append(operands, operandOrNull(k, s))
+		operands = append(operands, optionalOperand(k, s))
 	}
 	return []any{operands, n.mean, n.invStd, n.partials, n.slopes, scalar(0), scalar(1),
 		k.Has(op.Cumulative) && n.has(op.State), k.Has(op.AccumulateDW), k.Has(op.AccumulateDB),
 		n.batches, n.channels, n.groups, n.group, n.shares, n.values, n.length, n.stride, n.inner, n.outer,
 		n.rows, n.columns, n.pitch, n.run, n.width, n.depth, n.tiles, n.parts, n.steps}
-}
-
-// operandOrNull is null for what the key lacks, even if the call binds it for another step.
-func operandOrNull(k *op.Key, s op.Slot) driver.Arg {
-	if !k.Operands[s].Present() {
-		return constant(0)
-	}
-	return operand(s)
 }

@@ -32,7 +32,7 @@ func (b *builder) checkBatchNorm(k *op.Key) {
 		case d.Rank > 1:
 			strides = [3]int{x.Shape[1] * plane, 1, x.Shape[1]}
 		}
-		args = append(args, operandOrNull(k, s), d.DType == x.DType, strides, op.Roundoff(d.DType))
+		args = append(args, optionalOperand(k, s), d.DType == x.DType, strides, op.Roundoff(d.DType))
 	}
 	args = append(args, op.Index, b.reserve(groups*sums*parts*op.Float64.Size()), x.Shape[1], plane, values, groups, parts,
 		k.Has(op.Training), k.Has(op.Gradient), k.Fn == op.ReLU, scalar(0), op.Roundoff(op.Accumulator(x.DType)), seed())

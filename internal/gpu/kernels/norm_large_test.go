@@ -48,9 +48,7 @@ func (s *testStream) onDevice(keys ...op.Key) ([]uint64, []driver.Step) {
 // checkLarge runs operations, and judges the last by its check.
 func checkLarge(t *testing.T, keys ...op.Key) {
 	s, k := newTestStream(t), checkOf(keys[len(keys)-1])
-	if bytes := k.Operands[op.X].Bytes(); testing.Short() || gpu.info.Memory < max(16<<30, 5*int64(bytes)) {
-		t.Skip("needs a large GPU")
-	}
+	skipUnlessLarge(t)
 	slots, steps := s.onDevice(append(keys, k)...)
 	s.queue(slots, steps...)
 	index := k.Operands[op.Index]
@@ -80,12 +78,11 @@ func TestCaseC2BatchNormPast2To31(t *testing.T) {
 // Runs repeat on the same memory, so small shapes stay in the L2 cache.
 func BenchmarkNorm(b *testing.B) {
 	run := func(name string, tensors int, keys ...op.Key) {
-		x, micros := keys[0].Operands[op.X], 0.0
+		x := keys[0].Operands[op.X]
 		b.Run(fmt.Sprint(name, "/", x.DType, x.Dims()), func(b *testing.B) {
-			if micros == 0 { // once, however often b.N is raised
-				micros = timeNorm(newTestStream(b), keys)
-			}
-			b.ReportMetric(micros*1e3, "ns/op")
+			s := newTestStream(b)
+			slots, steps := s.onDevice(keys...)
+			micros := s.timeGraph(b, slots, steps, 4)
 			b.ReportMetric(float64(tensors*x.Bytes())/micros/1e3, "GB/s")
 		})
 	}
@@ -105,37 +102,4 @@ func BenchmarkNorm(b *testing.B) {
 		run("resnet/forward", 3+l[2], forward)
 		run("resnet/both", 8+3*l[2], forward, backward)
 	}
-}
-
-// timeNorm returns the median microseconds of a fixed number of runs.
-func timeNorm(s *testStream, keys []op.Key) float64 {
-	const runs, rounds = 4, 7
-	slots, steps := s.onDevice(keys...)
-	require.NoError(s.t, gpu.ctx.BeginCapture(s.stream))
-	s.queue(slots, slices.Repeat(steps, runs)...)
-	graph, err := gpu.ctx.EndCapture(s.stream)
-	require.NoError(s.t, err)
-	executable, err := gpu.ctx.Instantiate(graph)
-	require.NoError(s.t, err)
-	var events [rounds + 1]driver.Event
-	for i := range events {
-		events[i], err = gpu.ctx.CreateEvent(true)
-		require.NoError(s.t, err)
-	}
-	for _, e := range events {
-		s.queue(slots, driver.Step{Kind: driver.StepGraph, Args: []driver.Arg{{Add: uint64(executable)}}})
-		require.NoError(s.t, gpu.ctx.RecordEvent(e, s.stream))
-	}
-	var times [rounds]float64
-	for i := range times {
-		times[i], err = gpu.ctx.Elapsed(events[i], events[i+1])
-		require.NoError(s.t, err)
-	}
-	for _, e := range events {
-		require.NoError(s.t, gpu.ctx.DestroyEvent(e))
-	}
-	require.NoError(s.t, gpu.ctx.DestroyExecutable(executable))
-	require.NoError(s.t, gpu.ctx.DestroyGraph(graph))
-	slices.Sort(times[:])
-	return times[rounds/2] / runs
 }

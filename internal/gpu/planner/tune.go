@@ -15,6 +15,8 @@ import (
 
 const (
 	finalists = 6
+	// hostNoise is the factor by which calls must be faster for a second plan, beside the graphs', to be kept.
+	hostNoise = 1.15
 	// smallProblem is the number of products up to which the general kernel may beat an engine.
 	smallProblem = 1 << 24
 )
@@ -133,11 +135,17 @@ func (s *search) fastest() *entry {
 		}
 		return nil
 	}
+	timeOf := func(p *plan) *timed {
+		return results[slices.IndexFunc(results, func(t *timed) bool { return t.plan == p })]
+	}
 	if eager := best((*timed).eager); eager != nil {
 		e = &entry{eager: eager, replay: best((*timed).replay), tuned: true}
+		if timeOf(e.replay).eager() < hostNoise*timeOf(eager).eager() {
+			e.eager = e.replay
+		}
 		e.checked.Store(s.checks(&s.call.Key))
 		s.note(e, results, verdicts)
-		s.config.Logger.Debug("tuned", "operation", s.call.Summary(), "plan", eager.Name, "timed", len(results), "took", time.Since(start))
+		s.config.Logger.Debug("tuned", "operation", s.call.Summary(), "plan", e.eager.Name, "timed", len(results), "took", time.Since(start))
 	}
 	s.discard(slices.DeleteFunc(plans, func(p *plan) bool { return e != nil && (p == e.eager || p == e.replay) })...)
 	return e

@@ -39,6 +39,37 @@ template <class T, class V> DEVICE T narrow(V v) { return Narrow<T>::from(v); }
 // Pack moves N elements in one access. Its address must be aligned to its size, up to 16 bytes.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T v[N]; };
 
+template <class To, class From> DEVICE To reinterpret(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Words is the bytes of a pack. The compiler can lose the alignment of a pack of other elements, and split its copy.
+template <class E, int N> using Words = Pack<uint32, sizeof(E) * N / 4>;
+
+template <class E, int N> DEVICE Pack<E, N> load_pack(const Pack<E, N>* from) {
+  if constexpr (N == 1) {
+    return *from;
+  } else {
+    const Words<E, N> words = *(const Words<E, N>*)from;
+    return reinterpret<Pack<E, N>>(words);
+  }
+}
+
+// Only these intrinsics make sure of a single store: NVRTC often splits an assignment, even of a built-in vector.
+template <class E, int N> DEVICE void store_pack(Pack<E, N>* to, const Pack<E, N>& v) {
+  if constexpr (N == 1) {
+    *to = v;
+  } else {
+    const Words<E, N> w = reinterpret<Words<E, N>>(v);
+    if constexpr (sizeof w == 4) *(uint32*)to = w.v[0];
+    if constexpr (sizeof w == 8) __stwb((uint2*)to, make_uint2(w.v[0], w.v[1]));
+    if constexpr (sizeof w >= 16) __stwb((uint4*)to, make_uint4(w.v[0], w.v[1], w.v[2], w.v[3]));
+    if constexpr (sizeof w == 32) __stwb((uint4*)to + 1, make_uint4(w.v[4], w.v[5], w.v[6], w.v[7]));
+  }
+}
+
 // relu passes NaN on, as PyTorch does.
 template <class T> DEVICE T relu(T v) { return v < 0 ? (T)0 : v; }
 
@@ -68,6 +99,18 @@ DEVICE Pack<uint32, 4> philox(uint64 seed, uint64 low, uint64 high) {
     k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
   }
   return {{a, b, c, d}};
+}
+
+// sample_position is op.SamplePosition.
+DEVICE int64 sample_position(int64 i, int64 count, int64 n, uint64 seed) {
+  int64 edge = count / 16;
+  if (count >= n) return i % n;
+  if (i < edge) return i;
+  if (i < 2 * edge) return n - 1 - (i - edge);
+  int64 stratum = i - 2 * edge, strata = count - 2 * edge;
+  int64 start = stratum * n / strata, end = (stratum + 1) * n / strata;
+  Pack<uint32, 4> r = philox(seed, i, 0);
+  return start + ((uint64)r.v[1] << 32 | r.v[0]) % (end - start);
 }
 
 // Reporter is how a kernel reports op.BadData. Builder.reporter gives its three words.

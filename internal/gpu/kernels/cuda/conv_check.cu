@@ -33,18 +33,6 @@ struct Params {
   }
 };
 
-// sample_position is op.SamplePosition.
-DEVICE int64 sample_position(int64 i, int64 count, int64 n, uint64 seed) {
-  int64 edge = count / 16;
-  if (count >= n) return i % n;
-  if (i < edge) return i;
-  if (i < 2 * edge) return n - 1 - (i - edge);
-  int64 stratum = i - 2 * edge, strata = count - 2 * edge;
-  int64 start = stratum * n / strata, end = (stratum + 1) * n / strata;
-  Pack<uint32, 4> r = philox(seed, i, 0);
-  return start + ((uint64)r.v[1] << 32 | r.v[0]) % (end - start);
-}
-
 // Element is the output element that this block recomputes.
 struct Element {
   int64 position, i[5];

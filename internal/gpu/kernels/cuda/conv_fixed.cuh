@@ -77,21 +77,6 @@ template <int N, class E> DEVICE Pack<E, N> load_if(bool valid, const E* from) {
   return pack;
 }
 
-// store writes a pack in one access. The compiler often splits a plain assignment into one store for each element.
-template <class E, int N> DEVICE void store(E* to, Pack<E, N> pack) {
-  uint32 words[4];
-  memcpy(words, &pack, sizeof pack);
-  if constexpr (sizeof pack == 16) {
-    __stwb((uint4*)to, make_uint4(words[0], words[1], words[2], words[3]));
-  } else if constexpr (sizeof pack == 8) {
-    __stwb((uint2*)to, make_uint2(words[0], words[1]));
-  } else if constexpr (sizeof pack == 4) {
-    *(uint32*)to = words[0];
-  } else {
-    *to = pack.v[0];
-  }
-}
-
 // Row is a patch of neighbouring channels and columns, in registers. Its first channel is a multiple of CHANNELS.
 template <int CHANNELS, int COLUMNS> struct Row {
   T v[CHANNELS][COLUMNS];
@@ -153,7 +138,7 @@ template <int CHANNELS, int COLUMNS = 1> struct Result {
           if (HAS_RESIDUAL) v += residual(channel, column);
           pack.v[i] = narrow<T>(RELU ? relu(v) : v);
         }
-        if (valid && o.w + j < Out::w) store(to + Out::at(0, c, 0, 0, j), pack);
+        if (valid && o.w + j < Out::w) store_pack((decltype(pack)*)(to + Out::at(0, c, 0, 0, j)), pack);
       }
     }
   }

@@ -38,16 +38,6 @@ struct Params {
 // Behind each gradient are its sum, the sum of its terms' sizes, and the same for the terms whose mask is in doubt.
 enum Sum { X, DEVIATION, SQUARE, DBIAS, DWEIGHT = DBIAS + 3, SUMS = DWEIGHT + 3 };
 
-// sample_position is op.SamplePosition.
-DEVICE int64 sample_position(int64 i, int64 count, int64 n, uint64 seed) {
-  int64 edge = count / 16, stratum = i - 2 * edge, strata = count - 2 * edge;
-  if (count >= n || i < edge) return i % n;
-  if (i < 2 * edge) return n - 1 - (i - edge);
-  int64 start = stratum * n / strata, end = (stratum + 1) * n / strata;
-  Pack<uint32, 4> r = philox(seed, i, 0);
-  return start + ((uint64)r.v[1] << 32 | r.v[0]) % (end - start);
-}
-
 // Value is a result with a bound on the error that a correct computation makes before its last rounding.
 struct Value {
   double want, error;

@@ -34,15 +34,12 @@ DEVICE T* address(const Params& p, const Tensor& t, int64 offset) {
 
 DEVICE Vector load(const Params& p, const Tensor& t, int64 offset) { return *(const Vector*)address(p, t, offset); }
 
-// store writes value(0) to value(VECTOR-1). In these loops NVRTC splits even store_pack into 4-byte stores.
+// store writes value(0) to value(VECTOR-1).
 template <class F> DEVICE void store(const Params& p, const Tensor& t, int64 offset, F value) {
   Pack<T, VECTOR> pack;
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) pack.v[i] = narrow<T>(value(i));
-  void* to = address(p, t, offset);
-  if constexpr (sizeof pack == 16) __stwb((uint4*)to, reinterpret<uint4>(pack));
-  else if constexpr (sizeof pack == 8) __stwb((uint2*)to, reinterpret<uint2>(pack));
-  else *(Pack<T, VECTOR>*)to = pack;
+  store_pack((Pack<T, VECTOR>*)address(p, t, offset), pack);
 }
 
 // Cursor steps through the offsets of a thread's rows.
