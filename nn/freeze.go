@@ -54,6 +54,7 @@ func freeze(q cudnn.Queue, steps []*step, done map[*fold]bool) error {
 		if s.conv == nil || s.norm == nil {
 			continue
 		}
+		s.home.replayed.Store(false)
 		cached, _ := s.home.folds.LoadOrStore(pair{s.conv, s.norm}, &fold{pair: pair{s.conv, s.norm}})
 		if f, ok := cached.(*fold); ok && !done[f] {
 			done[f] = true

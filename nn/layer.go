@@ -131,7 +131,7 @@ func save(l Layer, y *tensor.Tensor, kept ...*tensor.Tensor) (*tensor.Tensor, te
 // unsaved returns nil if s holds n tensors from l's training pass, and otherwise the result of l's backward pass.
 func unsaved(q cudnn.Queue, title, name string, l Layer, s tensor.Saved, n int) *tensor.Tensor {
 	switch {
-	case s.Layer == l && len(s.Tensors) == 1 && failed(s.Tensors[0]):
+	case len(s.Tensors) == 1 && failed(s.Tensors[0]):
 		return s.Tensors[0]
 	case s.Layer == l && len(s.Tensors) == n:
 		return nil

@@ -21,7 +21,7 @@ type Sequential struct {
 	Layers []Layer `nn:",inline"`
 
 	folds model.Cache // after Freeze: a *fold for each pair whose batch norm is in Layers
-	// replayed is set once a graph has captured Train: its replays change weights between operations, unseen.
+	// replayed is set from the capture of a Train until Freeze: replays change weights between operations, unseen.
 	replayed atomic.Bool
 }
 

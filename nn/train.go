@@ -119,6 +119,9 @@ func (b *rewind) steps(steps []*step, dy, into *tensor.Tensor, skip bool) *tenso
 	if len(steps) == 0 {
 		return b.add(into, dy, skip)
 	}
+	if _, stateless := steps[0].other.(*Op); skip && stateless { // the next step needs no input gradient either
+		return b.finish(steps[0], nil, b.steps(steps[1:], dy, nil, true), nil)
+	}
 	for _, s := range slices.Backward(steps[1:]) {
 		if dy = b.holding(into, func() *tensor.Tensor { return b.step(s, dy, nil, false) }); failed(dy) {
 			return dy
