@@ -78,6 +78,7 @@ func New(d *queue.Device, q *queue.Queue, lowerer kernels.Lowerer, allocator *al
 	if p.cache, err = simplelru.NewLRU[op.Key, *entry](cfg.PlanCacheSize, nil); err != nil {
 		return nil, errs.New(errs.ErrArgument, "plan cache: %w", err)
 	}
+	_ = p.lab.open() // now, before memory can be full; a search tries again and returns the error
 	return p, nil
 }
 
