@@ -38,6 +38,7 @@ func (s *search) verify(p *plan) (checked, ok bool) {
 	err := s.withWorkspace(p, func(workspace uintptr) error {
 		r := s.runner(s.queue, o)
 		r.poison(s.trial.old)
+		r.poisonWorkspace(p, workspace)
 		if r.err == nil {
 			r.err = s.queue.Run(o, &p.Program, workspace)
 		}
@@ -88,6 +89,7 @@ func (p *Planner) runChecked(q *queue.Queue, o *op.Op, workspace uintptr, e *ent
 	}
 	r := p.lab.runner(q, o)
 	r.poison(0)
+	r.poisonWorkspace(e.eager, workspace)
 	if err := q.Run(o, &e.eager.Program, workspace); err != nil {
 		return err
 	}
@@ -128,6 +130,15 @@ func (r *runner) poison(old uintptr) {
 		default:
 			r.fill(d, o.Ptr[s], math.NaN())
 		}
+	}
+}
+
+// poisonWorkspace sets every bit, which is NaN in each float type. An output that is staged there would
+// otherwise keep the right values of an earlier run.
+func (r *runner) poisonWorkspace(p *plan, workspace uintptr) {
+	if r.err == nil && p.Workspace > 0 {
+		set := driver.Step{Kind: driver.StepSet, Args: []driver.Arg{{Add: uint64(workspace)}, {Add: 0xff}, {Add: uint64(p.Workspace)}}}
+		r.err = r.on.Run(r.call, &queue.Program{Code: driver.NewProgram(set)}, 0)
 	}
 }
 
