@@ -1,4 +1,4 @@
-// Package conformance is the one suite that every device must pass. It holds only tests, which use the public API.
+// Package conformance is the one suite that every device must pass. It holds only tests.
 //
 // The references are fixtures from PyTorch in float64 (testdata, made by the Python scripts here), finite differences,
 // the definitions written out naively, and for a GPU the CPU device in float64.
