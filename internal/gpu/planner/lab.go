@@ -17,6 +17,9 @@ import (
 // than the search itself.
 const keptScratch = 8 << 20
 
+// spareSize is the workspace that is kept for the checker's kernels, after the results. It covers their largest need.
+const spareSize = 512 << 10
+
 // lab is where candidates are tried, on a stream and on data that are not the caller's.
 type lab struct {
 	*Planner
@@ -38,7 +41,7 @@ func (l *lab) open() (err error) {
 		}
 	}
 	if l.results == 0 && err == nil {
-		l.results, err = c.Alloc(int64(unsafe.Sizeof(results{})))
+		l.results, err = c.Alloc(int64(unsafe.Sizeof(results{})) + 256 + spareSize)
 	}
 	if l.pinned == nil && err == nil {
 		l.pinned, l.address, err = c.AllocHost(int(unsafe.Sizeof(results{})))
@@ -220,8 +223,8 @@ func (r *runner) run(o *op.Op) {
 	if p, r.err = r.lower(&o.Key); r.err != nil {
 		return
 	}
-	var workspace uintptr
-	if p.Workspace > 0 {
+	workspace := (r.results + unsafe.Sizeof(results{}) + 255) &^ 255
+	if p.Workspace > spareSize {
 		var b *alloc.Block
 		if b, r.err = r.scratch.Alloc(p.Workspace); r.err != nil {
 			return
