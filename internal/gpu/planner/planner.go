@@ -104,13 +104,17 @@ func (p *Planner) attempt(q *queue.Queue, o *op.Op, w backend.Workspace, e *entr
 	if err != nil {
 		return again, err
 	}
-	if calls := e.calls.Load(); !e.checked.Load() && calls&(calls-1) == 0 && p.checks(&o.Key) {
+	if calls := e.calls.Load(); !e.checked.Load() && (calls <= recurring || calls&(calls-1) == 0) && p.checks(&o.Key) {
 		err = p.runChecked(q, o, workspace, e)
 	} else {
 		err = q.Run(o, &e.eager.Program, workspace)
 	}
-	// A failed run may have added to the output, and could not be repeated.
-	if err == nil || !o.Kind.IsConv() || p.device.Err() != nil || o.Has(op.Accumulate|op.InPlace) {
+	if err == nil || p.device.Err() != nil {
+		return nil, err
+	}
+	// A failed run may have added to the output, and could not be repeated. The checker rejects such a call unrun.
+	if !o.Kind.IsConv() || o.Has(op.Accumulate|op.InPlace) && !errors.Is(err, errs.ErrWrongResult) {
+		p.forget(&o.Key, e)
 		return nil, err
 	}
 	if errors.Is(err, errs.ErrOutOfMemory) && o.Has(op.Deterministic) {
@@ -243,6 +247,17 @@ func (p *Planner) insert(k *op.Key, e *entry) *entry {
 	p.mu.Unlock()
 	p.release(old)
 	return e
+}
+
+// forget takes an entry that has failed out of the cache, so that the next call searches and checks again.
+func (p *Planner) forget(k *op.Key, e *entry) {
+	p.mu.Lock()
+	cached, _ := p.cache.Peek(*k)
+	removed := cached == e && p.cache.Remove(*k)
+	p.mu.Unlock()
+	if removed {
+		p.release(e)
+	}
 }
 
 func (p *Planner) release(e *entry) {
