@@ -3,12 +3,10 @@ package nn_test
 import (
 	"context"
 	"fmt"
-	"testing"
 
 	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
-	"github.com/safednn/safednn/internal/testdev"
 	"github.com/safednn/safednn/nn"
 	"github.com/safednn/safednn/tensor"
 )
@@ -68,15 +66,4 @@ func ExampleForwardTo() {
 	}
 	fmt.Println(tensor.ToSlice[float32](context.Background(), s, x))
 	// Output: [0 2 6] <nil>
-}
-
-func BenchmarkForwardTo(b *testing.B) {
-	s := testdev.Open(b, testdev.Name())
-	x, relu := tensor.New(s, tensor.Float32, 64), nn.ReLULayer()
-	b.ReportAllocs()
-	for b.Loop() {
-		if err := nn.ForwardTo(s, x, relu, x); err != nil {
-			b.Fatal(err)
-		}
-	}
 }

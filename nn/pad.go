@@ -53,12 +53,7 @@ func (p Padding) plan(c *core.Call, x *op.Desc) op.Desc {
 	c.PadEnd = perAxis(c, "the padding after", p.After, n, least, c.Pad)
 	for axis := 2; axis < x.Rank && c.OK(); axis++ {
 		in, before, after := x.Shape[axis], c.Pad[axis+1-n], c.PadEnd[axis+1-n]
-		most := maxSetting
-		if p.Mode == Reflect {
-			most = in - 1
-		} else if p.Mode == Circular {
-			most = in
-		}
+		most := [...]int{Constant: maxSetting, Reflect: in - 1, Replicate: maxSetting, Circular: in}[p.Mode]
 		if max(before, after) > most {
 			c.Failf(errs.ErrShape, "the padding is %d and %d on axis %d, but in this mode input %v allows at most %d", before, after, axis, x.Dims(), most)
 		}

@@ -189,7 +189,7 @@ def others(out: Fixtures) -> None:
         )
     for space in ((), (5,), (3, 4), (2, 3, 2)):
         for on in (True, False):
-            case, shape = f"{space} {on}", (2, 8, *space)
+            case, dims = f"{space} {on}", (2, 8, *space)
             record(
                 out,
                 case,
@@ -202,7 +202,7 @@ def others(out: Fixtures) -> None:
             if space:
                 module = getattr(nn, f"InstanceNorm{len(space)}d")(8, 1e-3, affine=on)
                 record(
-                    out, case, "instance_norm", module, randn(*shape), Sizes=[8], On=on
+                    out, case, "instance_norm", module, randn(*dims), Sizes=[8], On=on
                 )
     for on in (True, False):
         table = nn.Embedding(6, 5, padding_idx=-2 if on else None)

@@ -169,7 +169,7 @@ func TestCaseF1LayersInASliceAreFoundAndMoved(t *testing.T) {
 		}
 		require.Len(t, parametersOf(t, &model), 16)
 		h := model.Stem.Forward(q, tensor.Randn(q, tensor.Float32, 1, 2, 2, 9))
-		requireError(t, model.Branches[1].Forward(q, h).Err(), cudnn.ErrPlacement, `conv1d "branches.1.0"`, "weight [4 4 3]", "cpu", s.Device().String(), "nn.Move")
+		_ = requireError(t, model.Branches[1].Forward(q, h).Err(), cudnn.ErrPlacement, `conv1d "branches.1.0"`, "weight [4 4 3]", "cpu", s.Device().String(), "nn.Move")
 		want := fetch(t, host, model.Branches[1].Forward(host, tensor.To(t.Context(), host, h)))
 
 		require.NoError(t, nn.Move(t.Context(), q, &model))

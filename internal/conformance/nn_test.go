@@ -3,7 +3,6 @@ package conformance
 import (
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/internal/testdev"
 	"github.com/safednn/safednn/nn"
 	"github.com/safednn/safednn/tensor"
@@ -203,9 +203,10 @@ func TestFunctionsMatchPyTorch(t *testing.T) {
 				assert.Equal(t, f.arrays["y"], fetch(t, q, nn.ArgMax(q, a, c.Axis)), f.name)
 			default:
 				loss, opts := nn.MSE, []nn.Option{map[bool]nn.Option{true: nn.Summed()}[c.Summed]}
-				if c.Kind == "bce_with_logits" {
+				switch c.Kind {
+				case "bce_with_logits":
 					loss, opts = nn.BCEWithLogits, append(opts, nn.PositiveWeight(on("weight")))
-				} else if c.Kind == "cross_entropy" {
+				case "cross_entropy":
 					if loss, b = nn.CrossEntropy, f.arrays["b"].on(q, tensor.Int64, layout); f.arrays["weight"] != nil {
 						opts = append(opts, nn.ClassWeights(on("weight")), nn.IgnoreIndex(2), nn.LabelSmoothing(0.1))
 					}
@@ -226,36 +227,11 @@ func TestFunctionsMatchPyTorch(t *testing.T) {
 	})
 }
 
-// assertSlope compares a gradient with the central difference of f along a random direction of x.
-func assertSlope(t *testing.T, q cudnn.Queue, r *rand.Rand, x, grad *tensor.Tensor, f func() float64, what string) {
-	t.Helper()
-	const h = 1e-6
-	start, direction := fetch(t, q, x), randomArray(r, x.Shape()...)
-	at := func(step float64) float64 {
-		moved := direction.times(step)
-		for i, v := range start.data {
-			moved.data[i] += v
-		}
-		require.NoError(t, tensor.CopyFrom(q, x, moved.data))
-		return f()
-	}
-	want := (at(h) - at(-h)) / (2 * h)
-	require.NoError(t, tensor.CopyFrom(q, x, start.data))
-	assert.InDelta(t, want, innerProduct(fetch(t, q, grad), direction), 1e-6*max(1, math.Abs(want)), what)
-}
-
-func innerProduct(a, b *array) (sum float64) {
-	for i, v := range a.data {
-		sum += v * b.data[i]
-	}
-	return sum
-}
-
 func TestLayerGradientsMatchFiniteDifferences(t *testing.T) {
 	t.Parallel()
 	fixtures := loadFixtures(t, "nn_layers")
 	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
-		q, r := s.Scope(), rand.New(rand.NewPCG(1, 2))
+		q := s.Scope()
 		for i, f := range fixtures {
 			var c layerCase
 			if f.decode(t, &c); c.Kind == "embedding" {
@@ -265,10 +241,10 @@ func TestLayerGradientsMatchFiniteDifferences(t *testing.T) {
 			l, _ := c.build(t, q, &f, tensor.Float64, x)
 			_, saved := l.Train(q, x)
 			dx := l.Backward(q, saved, f.arrays["dy"].on(q, tensor.Float64, tensor.ChannelsFirst))
-			objective := func() float64 { return innerProduct(fetch(t, q, l.Forward(q, x)), f.arrays["dy"]) }
-			assertSlope(t, q, r, x, dx, objective, f.name)
+			forward := func() *tensor.Tensor { return l.Forward(q, x) }
+			assertDerivative(t, q, x, dx, f.arrays["dy"], forward, f.name)
 			for _, p := range parametersOf(t, l) {
-				assertSlope(t, q, r, p.Value(), p.Grad(), objective, f.name+": "+p.Name)
+				assertDerivative(t, q, p.Value(), p.Grad(), f.arrays["dy"], forward, f.name+": "+p.Name)
 			}
 		}
 	})
@@ -299,7 +275,7 @@ func TestDropoutDrawsNewMasks(t *testing.T) {
 			assert.Equal(t, mask, fetch(t, q, dx))
 			assert.NotEqual(t, last, mask)
 			assert.Equal(t, []float64{0, 4}, slices.Compact(slices.Sorted(slices.Values(mask.data))))
-			assert.InDelta(t, 1, innerProduct(mask, fetch(t, q, x))/4000, 0.12) // over four deviations
+			assert.InDelta(t, 1, fetch(t, q, nn.Mean(q, y)).data[0], 0.12) // over four deviations
 			last = mask
 		}
 		assert.Equal(t, 6.0, fetch(t, q, tensor.Cast(q, l.State.Value(), tensor.Float64)).data[1])
@@ -328,10 +304,24 @@ func TestCaseC16LabelOutOfRangeInTheLoss(t *testing.T) {
 		}
 		table, err := nn.NewEmbedding(q, 5, 3, nn.Name("words"))
 		require.NoError(t, err)
-		table.Forward(q, tensor.FromSlice(q, []int32{4, 5}))
-		requireError(t, q.Wait(t.Context()), cudnn.ErrArgument, `embedding "words"`, "index 5 at position 1")
+		require.NoError(t, table.Forward(q, tensor.FromSlice(q, []int32{4, 5})).Err())
+		_ = requireError(t, q.Wait(t.Context()), cudnn.ErrArgument, `embedding "words"`, "index 5 at position 1")
 
 		loss, _ := nn.CrossEntropy(q, logits, tensor.FromSlice(q, []uint8{1, 2, 9, 3}))
 		assertClose(t, q, &array{[]int{}, []float64{math.Log(10)}}, loss, "the device still works")
 	})
+}
+
+func TestDestinationFormsMakeNoGoAllocation(t *testing.T) {
+	q := idleQueue(t, func(*op.Op) {})
+	x, y := tensor.New(q, tensor.Float32, 2, 4, 4), tensor.New(q, tensor.Float32, 2, 4, 4)
+	layers := []nn.Layer{
+		nn.ReLULayer(), nn.SoftmaxLayer(1), nn.MaxPoolLayer(nn.Window{Kernel: []int{1}}),
+		made(nn.NewLinear(q, 4, 4)), made(nn.NewGroupNorm(q, 2, 4)),
+	}
+	for i, l := range layers {
+		var err error
+		assert.Zero(t, testing.AllocsPerRun(100, func() { err = nn.ForwardTo(q, y, l, x) }), "layer %d", i)
+		assert.NoError(t, err)
+	}
 }
