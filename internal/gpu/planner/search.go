@@ -93,6 +93,8 @@ func (s *search) drop(name string, workspace int64, why error) {
 		}
 		if errors.Is(why, errs.ErrFault) {
 			s.fault = why
+		} else if s.call.Has(op.Deterministic) && errors.Is(e, errs.ErrOutOfMemory) {
+			s.fault = e // going on would make the plan depend on the free memory
 		}
 	}
 }
