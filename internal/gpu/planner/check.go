@@ -101,8 +101,22 @@ func (p *Planner) runChecked(q *queue.Queue, o *op.Op, workspace uintptr, e *ent
 	if err := judge(o, e.eager, got, false); err != nil {
 		return p.reject(o, e.eager, err)
 	}
-	e.checked.Store(got.firstNonFinite(o) == op.Slots)
-	return nil
+	finite := got.firstNonFinite(o) == op.Slots
+	if e.checked.Store(finite); finite || !o.Kind.IsConv() {
+		return nil
+	}
+	// Run on zeros, an overflow happens again, and a value that is left unwritten is finite.
+	unwritten := judge(o, e.eager, got, true)
+	r.zero = true
+	r.poison(0)
+	r.poisonWorkspace(e.eager, workspace)
+	if err := q.Run(o, &e.eager.Program, workspace); err != nil {
+		return err
+	}
+	if r.inspect(0, true).firstNonFinite(o) == op.Slots && r.err == nil {
+		return p.reject(o, e.eager, unwritten)
+	}
+	return p.device.Err()
 }
 
 func overwrites(o *op.Op) bool {
@@ -125,7 +139,7 @@ func (r *runner) poison(old uintptr) {
 		case !isOutput(o, s):
 		case old != 0:
 			r.copy(d, o.Ptr[s], old)
-		case added:
+		case added || r.zero:
 			r.fill(d, o.Ptr[s], 0)
 		default:
 			r.fill(d, o.Ptr[s], math.NaN())
@@ -138,6 +152,9 @@ func (r *runner) poison(old uintptr) {
 func (r *runner) poisonWorkspace(p *plan, workspace uintptr) {
 	if r.err == nil && p.Workspace > 0 {
 		set := driver.Step{Kind: driver.StepSet, Args: []driver.Arg{{Add: uint64(workspace)}, {Add: 0xff}, {Add: uint64(p.Workspace)}}}
+		if r.zero {
+			set.Args[1].Add = 0
+		}
 		r.err = r.on.Run(r.call, &queue.Program{Code: driver.NewProgram(set)}, 0)
 	}
 }

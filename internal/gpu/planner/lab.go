@@ -201,6 +201,7 @@ type runner struct {
 	on   *queue.Queue
 	call *op.Op
 	seed uint64
+	zero bool // it poisons with zeros
 	err  error
 }
 
