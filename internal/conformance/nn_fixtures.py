@@ -195,7 +195,7 @@ def others(out: Fixtures) -> None:
                 case,
                 "group_norm",
                 nn.GroupNorm(2, 8, 1e-3, on),
-                randn(*shape),
+                randn(*dims),
                 Sizes=[2, 8],
                 On=on,
             )

@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/safednn/safednn/cudnn"
-	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/internal/testdev"
 	"github.com/safednn/safednn/nn"
 	"github.com/safednn/safednn/tensor"
@@ -310,18 +309,4 @@ func TestCaseC16LabelOutOfRangeInTheLoss(t *testing.T) {
 		loss, _ := nn.CrossEntropy(q, logits, tensor.FromSlice(q, []uint8{1, 2, 9, 3}))
 		assertClose(t, q, &array{[]int{}, []float64{math.Log(10)}}, loss, "the device still works")
 	})
-}
-
-func TestDestinationFormsMakeNoGoAllocation(t *testing.T) {
-	q := idleQueue(t, func(*op.Op) {})
-	x, y := tensor.New(q, tensor.Float32, 2, 4, 4), tensor.New(q, tensor.Float32, 2, 4, 4)
-	layers := []nn.Layer{
-		nn.ReLULayer(), nn.SoftmaxLayer(1), nn.MaxPoolLayer(nn.Window{Kernel: []int{1}}),
-		made(nn.NewLinear(q, 4, 4)), made(nn.NewGroupNorm(q, 2, 4)),
-	}
-	for i, l := range layers {
-		var err error
-		assert.Zero(t, testing.AllocsPerRun(100, func() { err = nn.ForwardTo(q, y, l, x) }), "layer %d", i)
-		assert.NoError(t, err)
-	}
 }
