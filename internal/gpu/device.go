@@ -136,7 +136,7 @@ func (d *device) Inspect(address uintptr, bytes int64) error {
 func (d *device) Close() error {
 	close(d.stop)
 	d.watching.Wait()
-	return cmp.Or(d.Probe(), d.planner.Close(), d.release())
+	return cmp.Or(d.Probe(), d.Notice(d.planner.Close(), nil), d.Notice(d.release(), nil))
 }
 
 // release frees what the driver holds. After a fault it frees nothing: every call would fail, and some crash.

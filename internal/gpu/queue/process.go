@@ -92,6 +92,10 @@ func (d *Device) Notice(err error, by *op.Op) error {
 		}
 		return d.report(cause.CUDA, cause, noticed)
 	}
+	if cause := errs.As(err); cause != nil && cause.Call != "" && cause.Environment == "" {
+		e := *cause
+		e.Environment, err = d.Environment, &e
+	}
 	return cmp.Or(d.Err(), err)
 }
 

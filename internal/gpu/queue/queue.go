@@ -185,7 +185,7 @@ func (q *Queue) Close() error {
 
 	d := q.device
 	if err == nil { // otherwise the stream may yet write to the page
-		if err = d.Context.SetStream(q.handle, q.own); err == nil {
+		if err = d.Notice(d.Context.SetStream(q.handle, q.own), nil); err == nil {
 			d.leaveSeat(q.seat)
 		}
 	}
