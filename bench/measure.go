@@ -1,0 +1,132 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/tensor"
+)
+
+const samples = 500 // values that are compared, of each output
+
+var cudnnVersion = regexp.MustCompile(`cuDNN (\d+\.\d+\.\d+)`)
+
+// serveJobs is our worker process, the twin of peer.py. The device has its default guards and tuning.
+func serveJobs() error {
+	var jobs []job
+	if err := json.NewDecoder(os.Stdin).Decode(&jobs); err != nil {
+		return err
+	}
+	warnings := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	dev, err := cudnn.Open(os.Getenv(deviceVariable), cudnn.Logger(warnings))
+	if err != nil {
+		return err
+	}
+	results, reported := json.NewEncoder(os.NewFile(3, "results")), map[string]bool{}
+	for _, j := range jobs {
+		r, err := measure(dev, j)
+		if err != nil {
+			return err
+		}
+		if version := cudnnVersion.FindStringSubmatch(dev.Info().Environment); version != nil {
+			r.GPU, r.CuDNN = dev.Info().Model, version[1]
+		}
+		for _, plan := range dev.Plans() {
+			if r.Plan = plan.Name; !reported[fmt.Sprint(plan)] {
+				reported[fmt.Sprint(plan)], r.Plans = true, append(r.Plans, plan)
+			}
+		}
+		if err := results.Encode(r); err != nil {
+			return err
+		}
+	}
+	return dev.Close()
+}
+
+func measure(dev *cudnn.Device, j job) (r result, err error) {
+	s, err := dev.NewStream()
+	if err != nil {
+		return r, err
+	}
+	w := &work{job: j, data: s.Scope(), outputs: map[string]*tensor.Tensor{}}
+	defer func() { err = cmp.Or(err, w.close(), s.Close(), dev.Trim()) }()
+	launch, steps, err := launcher(s, w)
+	if err != nil {
+		return r, err
+	}
+	// seconds returns the time of each of n launches that are queued back to back.
+	seconds := func(n int) float64 {
+		start := time.Now()
+		for i := 0; i < n && err == nil; i++ {
+			err = launch()
+		}
+		err = cmp.Or(err, s.Wait(context.Background()))
+		return time.Since(start).Seconds() / float64(n)
+	}
+
+	seconds(1)
+	r.First = time.Now().UnixNano()
+	if seconds(1); err != nil { // the second step of training shows the first one's update
+		return r, err
+	}
+	if r.Samples, err = sample(s, w.outputs); err != nil || j.Row.Window == 0 {
+		return r, err
+	}
+
+	seconds(j.Row.Warmup)
+	err = cmp.Or(err, dev.Trim())
+	dev.ResetPeaks()
+	n, each, share := 1, seconds(1), j.Row.Window/float64(j.Row.Rounds)
+	for ; err == nil && each*float64(n) < share/4; each = seconds(n) {
+		n *= 4
+	}
+	n = max(2, int(math.Round(share/each)))
+	for range j.Row.Rounds {
+		r.Micros = append(r.Micros, 1e6*seconds(n)/float64(steps))
+	}
+	r.Allocated, r.Reserved = dev.Stats().Peak, dev.Stats().PeakHeld
+	return r, err
+}
+
+// launcher returns a function that queues the work, and the number of steps in each call of it.
+func launcher(s *cudnn.Stream, w *work) (launch func() error, steps int, err error) {
+	step, err := w.build()
+	if err != nil || !w.has("graph") {
+		return func() error { return step(s) }, 1, err
+	}
+	g, err := s.Capture(w.Row.Name, func(sc *cudnn.Scope) (err error) {
+		for range w.Row.Repeat {
+			err = cmp.Or(err, step(sc))
+		}
+		return err
+	}, cudnn.Markers(w.has("markers")))
+	w.closers = append(w.closers, g.Close)
+	return g.Launch, w.Row.Repeat, err
+}
+
+// sample returns evenly spaced values of each tensor, in logical order.
+func sample(q cudnn.Queue, outputs map[string]*tensor.Tensor) (map[string][]float32, error) {
+	found := map[string][]float32{}
+	for name, t := range outputs {
+		sc, n := q.Scope(), min(t.Len(), samples)
+		picked := tensor.Contiguous(sc, t, tensor.ChannelsFirst).Strided([]int{n}, []int{max(1, (t.Len()-1)/max(1, n-1))})
+		values, err := tensor.ToSlice[float32](context.Background(), sc, picked)
+		if err = cmp.Or(err, sc.Close()); err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(values, func(v float32) bool { return !(math.Abs(float64(v)) <= math.MaxFloat32) }) {
+			return nil, fmt.Errorf("output %q is not finite", name)
+		}
+		found[name] = values
+	}
+	return found, nil
+}

@@ -1,0 +1,162 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+)
+
+// reference is the peer's variant that results are compared with: float32, without TF32.
+const reference = "reference"
+
+// line is a row of the JSON file.
+type line struct {
+	Name  string  `json:"name"`
+	Ours  float64 `json:"ours_us"`
+	Peer  float64 `json:"peer_us"`
+	Floor float64 `json:"floor_us"`
+}
+
+// report holds both sides' results, by job.
+type report struct {
+	out        io.Writer
+	ours, peer map[string]result
+	card       result // of the job that measures the rates
+	lines      []line
+	summaries  []string
+	failed     []string // rows
+}
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+
+func mebibytes(bytes int64) float64 { return float64(bytes) / (1 << 20) }
+
+// distance returns the Euclidean norm of the difference, relative to that of want.
+func distance(got, want []float32) float64 {
+	if len(got) != len(want) {
+		return math.Inf(1)
+	}
+	var difference, norm float64
+	for i, w := range want {
+		difference, norm = math.Hypot(difference, float64(got[i]-w)), math.Hypot(norm, float64(w))
+	}
+	return difference / norm
+}
+
+// check compares a result with the reference, and describes the output that is nearest to its limit.
+// The limit is the row's tolerance, or twice the error of plain eager PyTorch where the dtype makes that larger.
+func (p *report) check(r row, got result) (text string, ok bool) {
+	want, plain := p.peer[job{r, reference}.String()].Samples, p.peer[job{r, r.peer[0]}.String()].Samples
+	if got.Error != "" || want == nil {
+		return "FAILED: " + cmp.Or(got.Error, "there is no reference"), false
+	}
+	if got.GPU != p.card.GPU || got.CuDNN != p.card.CuDNN {
+		return fmt.Sprintf("NOT COMPARABLE: cuDNN %q on %q, but the peer had %q on %q", got.CuDNN, got.GPU, p.card.CuDNN, p.card.GPU), false
+	}
+	worst := -1.0
+	for _, name := range slices.Sorted(maps.Keys(want)) {
+		limit, e := r.tolerance, distance(got.Samples[name], want[name])
+		if plain != nil {
+			limit = max(limit, 2*distance(plain[name], want[name]))
+		}
+		if !(e/limit <= worst) {
+			worst, text = e/limit, fmt.Sprintf("error %.1e of %.1e in %s", e, limit, name)
+		}
+		if !(e <= limit) {
+			return "WRONG: " + text, false
+		}
+	}
+	return text, true
+}
+
+// variant prints one result.
+func (p *report) variant(side string, j job, r result) {
+	figures, took := "", "saved"
+	if r.Micros != nil {
+		figures = fmt.Sprintf("%10.1f us (%.1f to %.1f)", median(r.Micros), slices.Min(r.Micros), slices.Max(r.Micros))
+	}
+	if r.Reserved > 0 {
+		figures += fmt.Sprintf(", %.0f/%.0f MiB", mebibytes(r.Allocated), mebibytes(r.Reserved))
+	}
+	if r.took > 0 || r.Error != "" {
+		took = fmt.Sprintf("%.1f s", r.took.Seconds())
+	}
+	verdict, _ := p.check(j.Row, r)
+	fmt.Fprintf(p.out, "  %s %-44v %s, %s [%s]\n", side, j, figures, verdict, took)
+}
+
+// best returns the fastest, or the smallest, of the variants whose results are right.
+func (p *report) best(r row, variants []string, results map[string]result) (name string, best result) {
+	cost := func(of result) float64 {
+		if r.memory {
+			return float64(of.Allocated)
+		}
+		return median(of.Micros)
+	}
+	for _, variant := range variants {
+		got, ran := results[job{r, variant}.String()]
+		if _, ok := p.check(r, got); ran && ok && (name == "" || cost(got) < cost(best)) {
+			name, best = variant, got
+		}
+	}
+	return name, best
+}
+
+// row concludes a row once all its variants have run.
+func (p *report) row(r row) {
+	ourName, ours := p.best(r, r.ours, p.ours)
+	peerName, peer := p.best(r, r.peer, p.peer)
+	var notes []string
+	sound := ourName != "" && peerName != ""
+	for _, variant := range slices.Concat(r.ours, r.oursAside) {
+		got, ran := p.ours[job{r, variant}.String()]
+		verdict, ok := p.check(r, got)
+		switch {
+		case ran && !ok:
+			sound, notes = false, append(notes, variant+" "+verdict)
+		case ran && variant != ourName && r.memory:
+			notes = append(notes, fmt.Sprintf("%s reserves %.0f", variant, mebibytes(got.Reserved)))
+		case ran && variant != ourName:
+			notes = append(notes, fmt.Sprintf("%s %.1f", variant, median(got.Micros)))
+		}
+	}
+	for _, variant := range r.peer {
+		if name, _ := p.best(r, []string{variant}, p.peer); name == "" {
+			notes = append(notes, "without the peer's "+variant)
+		}
+	}
+	if r.group == "layers" && ours.Plan != "" {
+		notes = append(notes, ours.Plan)
+	}
+
+	text := "no result"
+	switch {
+	case ourName == "" || peerName == "":
+	case r.memory:
+		text = fmt.Sprintf("ours %.0f MiB allocated, %.0f reserved; peer %.0f, %.0f (%s)",
+			mebibytes(ours.Allocated), mebibytes(ours.Reserved), mebibytes(peer.Allocated), mebibytes(peer.Reserved), peerName)
+	default:
+		l := line{r.Name, median(ours.Micros), median(peer.Micros), p.card.Rates.floor(r)}
+		spread := func(of result) float64 {
+			return 50 * (slices.Max(of.Micros) - slices.Min(of.Micros)) / median(of.Micros)
+		}
+		text = fmt.Sprintf("%5.2fx  ours %.1f us ±%.0f%% (%s)  peer %.1f ±%.0f%% (%s)",
+			l.Peer/l.Ours, l.Ours, spread(ours), ourName, l.Peer, spread(peer), peerName)
+		if !r.Startup {
+			text += fmt.Sprintf("  floor %.1f", l.Floor)
+		}
+		if !r.Startup && sound {
+			p.lines = append(p.lines, l)
+		}
+	}
+	if !sound {
+		p.failed = append(p.failed, r.Name)
+	}
+	summary := strings.Join(append([]string{fmt.Sprintf("%-30s %s", r.Name, text)}, notes...), "; ")
+	p.summaries = append(p.summaries, summary)
+	fmt.Fprintln(p.out, summary)
+}

@@ -1,0 +1,250 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/safednn/safednn/batchnorm"
+	"github.com/safednn/safednn/conv"
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/examples/resnet"
+	"github.com/safednn/safednn/nn"
+	"github.com/safednn/safednn/optim"
+	"github.com/safednn/safednn/tensor"
+)
+
+var dtypes = map[string]tensor.DType{"float32": tensor.Float32, "float16": tensor.Float16, "bfloat16": tensor.BFloat16}
+
+// work is our side of a job. The method for its kind makes the data, and returns a step that fills outputs.
+type work struct {
+	job
+	data    *cudnn.Scope
+	outputs map[string]*tensor.Tensor
+	closers []func() error
+	err     error // the first from making the data
+}
+
+type step func(q cudnn.Queue) error
+
+func (w *work) build() (step, error) {
+	s, err := map[string]func() (step, error){
+		"call": w.call, "conv": w.convolutions, "batchnorm": w.batchnorm, "resnet": w.inference, "train": w.training,
+	}[w.Row.Kind]()
+	return s, cmp.Or(w.err, err)
+}
+
+func (w *work) close() (err error) {
+	for _, f := range slices.Backward(w.closers) {
+		err = errors.Join(err, f())
+	}
+	return errors.Join(err, w.data.Close())
+}
+
+func (w *work) layout() tensor.Layout {
+	if w.has("last") {
+		return tensor.ChannelsLast
+	}
+	return tensor.ChannelsFirst
+}
+
+func (w *work) empty(shape []int) *tensor.Tensor {
+	return tensor.Empty(w.data, dtypes[w.Row.DType], w.layout(), shape...)
+}
+
+// output makes a tensor that is compared with the peer's of that name.
+func (w *work) output(name string, like *tensor.Tensor) *tensor.Tensor {
+	w.outputs[name] = tensor.Empty(w.data, like.DType(), like.Layout(), like.Shape()...)
+	w.err = cmp.Or(w.err, tensor.Fill(w.data, w.outputs[name], math.NaN()))
+	return w.outputs[name]
+}
+
+func seedOf(name string) uint64 { return uint64(crc32.ChecksumIEEE([]byte(name))) }
+
+// fill gives t values that depend only on its name, and which peer.py computes too.
+func (w *work) fill(name string, t *tensor.Tensor, low, high float64) *tensor.Tensor {
+	w.err = cmp.Or(w.err, tensor.FillUniform(w.data, t, low, high, seedOf(name)))
+	return t
+}
+
+func (w *work) input(name string, shape []int) *tensor.Tensor {
+	return w.fill(name, w.empty(shape), -1, 1)
+}
+
+// parameter fills t from a range that keeps a deep network's values moderate.
+// In training biases start at zero, so that they show the optimizer's updates.
+func (w *work) parameter(name string, t *tensor.Tensor) *tensor.Tensor {
+	switch {
+	case t.Rank() > 1:
+		bound := math.Sqrt(6 / count(t.Shape()[1:]))
+		return w.fill(name, t, -bound, bound)
+	case strings.HasSuffix(name, "bn3.weight"):
+		return w.fill(name, t, 0.1, 0.3)
+	case strings.HasSuffix(name, "weight"), strings.HasSuffix(name, "running_var"):
+		return w.fill(name, t, 0.5, 1)
+	case w.Row.Kind == "train":
+		return w.fill(name, t, 0, 0)
+	}
+	return w.fill(name, t, -0.1, 0.1)
+}
+
+// forward is the step of a layer that allocates its result, as PyTorch's do.
+func (w *work) forward(l nn.Layer) step {
+	x := w.input("x", w.Row.Input)
+	var y *tensor.Tensor
+	w.closers = append(w.closers, func() error { y.Free(); return nil })
+	return func(q cudnn.Queue) error {
+		y.Free()
+		y = l.Forward(q, x)
+		w.outputs["y"] = y
+		return y.Err()
+	}
+}
+
+func (w *work) call() (step, error) {
+	if w.has("function") {
+		return w.convolutions()
+	}
+	shape := w.Row.Convs[0].Weight
+	l, err := conv.NewConv2d(w.data, shape[1], shape[0], shape[2], conv.Bias(false), conv.DType(dtypes[w.Row.DType]), conv.Layout(w.layout()))
+	if err != nil {
+		return nil, err
+	}
+	w.closers = append(w.closers, l.Close)
+	w.parameter("0.weight", l.Weight.Value())
+	return w.forward(l), nil
+}
+
+func (w *work) convolutions() (step, error) {
+	type stage struct {
+		cfg              conv.Config
+		x, weight, y, dy *tensor.Tensor
+		gradients        conv.Gradients
+	}
+	r, stages := w.Row, make([]stage, len(w.Row.Convs))
+	x := w.input("x", r.Input)
+	var dx, target *tensor.Tensor
+	if r.Backward {
+		dx = w.output("dx", x)
+	}
+	for i, c := range r.Convs {
+		s, weight, bias := &stages[i], fmt.Sprint(i, ".weight"), fmt.Sprint(i, ".bias")
+		*s = stage{cfg: c.config(), x: x, weight: w.parameter(weight, w.empty(c.Weight)), y: w.empty(c.output(x.Shape()))}
+		if r.Bias {
+			s.cfg.Bias = w.parameter(bias, w.empty(c.Weight[:1]))
+		}
+		if r.Backward {
+			s.gradients = conv.Gradients{DX: dx, DWeight: w.output("d"+weight, s.weight), DBias: w.output("d"+bias, s.cfg.Bias)}
+			s.dy = w.input("dy", s.y.Shape())
+		}
+		x, dx = s.y, s.dy
+	}
+	y, dy := x, dx
+	if w.outputs["y"] = y; r.Loss {
+		target, w.outputs["y"] = w.input("target", r.Output), tensor.New(w.data, tensor.Float32)
+	}
+	return func(q cudnn.Queue) (err error) {
+		for i := range stages {
+			s := &stages[i]
+			err = cmp.Or(err, conv.Forward(q, s.y, s.x, s.weight, s.cfg))
+		}
+		if r.Loss {
+			loss, _ := nn.MSE(q, y, target, nn.LossTo(w.outputs["y"], dy))
+			err = cmp.Or(err, loss.Err())
+		}
+		for i := len(stages) - 1; i >= 0 && r.Backward; i-- {
+			s := &stages[i]
+			err = cmp.Or(err, conv.Backward(q, s.gradients, s.dy, s.x, s.weight, s.cfg))
+		}
+		return err
+	}, nil
+}
+
+func (w *work) batchnorm() (step, error) {
+	vector := func(name string) *tensor.Tensor {
+		return w.parameter(name, tensor.New(w.data, tensor.Float32, w.Row.Input[1]))
+	}
+	cfg := batchnorm.Config{
+		Training: true, Weight: vector("weight"), Bias: vector("bias"),
+		RunningMean: vector("running_mean"), RunningVar: vector("running_var"), Mean: vector("mean"), InvStd: vector("invstd"),
+	}
+	x := w.input("x", w.Row.Input)
+	y := w.output("y", x)
+	if !w.Row.Backward {
+		return func(q cudnn.Queue) error { return batchnorm.Forward(q, y, x, cfg) }, nil
+	}
+	dy := w.input("dy", w.Row.Input)
+	g := batchnorm.Gradients{DX: w.output("dx", x), DWeight: w.output("dweight", cfg.Weight), DBias: w.output("dbias", cfg.Bias)}
+	return func(q cudnn.Queue) error {
+		return cmp.Or(batchnorm.Forward(q, y, x, cfg), batchnorm.Backward(q, g, dy, x, cfg))
+	}, nil
+}
+
+// resnet50 returns the model with seeded weights, and its parameters by name.
+func (w *work) resnet50() (*nn.Sequential, map[string]*tensor.Parameter, error) {
+	model, err := resnet.New(w.data, resnet.ResNet50, dtypes[w.Row.DType])
+	if err != nil {
+		return nil, nil, err
+	}
+	w.closers = append(w.closers, model.Close)
+	list, err := nn.Parameters(model)
+	byName := map[string]*tensor.Parameter{}
+	for _, p := range list {
+		if byName[p.Name] = p.Parameter; p.Value().DType().IsFloat() {
+			w.parameter(p.Name, p.Value())
+		}
+	}
+	return model, byName, cmp.Or(err, w.err)
+}
+
+func (w *work) inference() (step, error) {
+	if w.Row.Startup {
+		model, err := resnet.Load(w.data, os.Getenv(weightsVariable), dtypes[w.Row.DType])
+		if err != nil {
+			return nil, err
+		}
+		w.closers = append(w.closers, model.Close)
+		return w.forward(model), nil
+	}
+	model, _, err := w.resnet50()
+	if err != nil {
+		return nil, err
+	}
+	return w.forward(model), nn.Freeze(w.data, model)
+}
+
+func (w *work) training() (step, error) {
+	model, parameters, err := w.resnet50()
+	if err != nil {
+		return nil, err
+	}
+	sgd, err := optim.NewSGD(w.data, model, optim.LearningRate(0.01), optim.Momentum(0.9))
+	if err != nil {
+		return nil, err
+	}
+	w.closers = append(w.closers, sgd.Close)
+	classes := make([]int, w.Row.Input[0])
+	for i := range classes {
+		classes[i] = i * 37 % 1000
+	}
+	x, labels := w.input("x", w.Row.Input), tensor.FromSlice(w.data, classes)
+	for _, name := range w.Row.Watch {
+		key, gradient := strings.CutSuffix(name, ".grad")
+		if w.outputs[name] = parameters[key].Value(); gradient {
+			w.outputs[name] = parameters[key].EnsureGrad(w.data)
+		}
+	}
+	w.outputs["loss"] = tensor.New(w.data, tensor.Float32)
+	return func(q cudnn.Queue) error {
+		sc := q.Scope()
+		err := sgd.ZeroGrad(sc)
+		logits, saved := model.Train(sc, x)
+		_, dy := nn.CrossEntropy(sc, logits, labels, nn.LossTo(w.outputs["loss"], nil))
+		return cmp.Or(err, model.BackwardInto(sc, saved, dy, nil), sgd.Step(sc), sc.Close())
+	}, nil
+}
