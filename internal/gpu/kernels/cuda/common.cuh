@@ -49,7 +49,7 @@ template <class To, class From> DEVICE To reinterpret(const From& from) {
 template <class E, int N> using Words = Pack<uint32, sizeof(E) * N / 4>;
 
 template <class E, int N> DEVICE Pack<E, N> load_pack(const Pack<E, N>* from) {
-  if constexpr (N == 1) {
+  if constexpr (N == 1 || sizeof(E) * N < 4) {
     return *from;
   } else {
     const Words<E, N> words = *(const Words<E, N>*)from;
@@ -59,7 +59,7 @@ template <class E, int N> DEVICE Pack<E, N> load_pack(const Pack<E, N>* from) {
 
 // Only these intrinsics make sure of a single store: NVRTC often splits an assignment, even of a built-in vector.
 template <class E, int N> DEVICE void store_pack(Pack<E, N>* to, const Pack<E, N>& v) {
-  if constexpr (N == 1) {
+  if constexpr (N == 1 || sizeof(E) * N < 4) {
     *to = v;
   } else {
     const Words<E, N> w = reinterpret<Words<E, N>>(v);
