@@ -11,10 +11,13 @@ import (
 )
 
 // form is how a convolution is put to cuDNN. Operands that are not in the form are copied through the workspace.
+//
+// The checker can catch a wrong result but not a fault, so two things that cuDNN accepts are never given to it.
+// Some engines ignore a declared alignment below 16 bytes, and fault; some ignore uneven padding, and so misjudge the
+// size of a tensor.
 type form struct {
 	Last     bool `json:"channels_last,omitempty"`
 	Fused    bool `json:"fused,omitempty"`    // cuDNN applies the bias, residual, ReLU or accumulation
-	Aligned  bool `json:"aligned,omitempty"`  // every operand is at a multiple of 16 bytes
 	Border   bool `json:"border,omitempty"`   // the padding is written out
 	Channels int  `json:"channels,omitempty"` // channel counts are rounded up to a multiple of this
 }
@@ -36,11 +39,13 @@ func (f form) describe(k *op.Key) string {
 	}
 	add(f.Fused, "fused")
 	add(f.layout() != layoutOf(k), "as "+f.layout().String())
-	add(f.Aligned, "aligned")
+	add(slices.ContainsFunc(k.Operands[:], unaligned), "aligned")
 	add(f.Border, "padding written out")
 	add(f.Channels > 0, fmt.Sprintf("channels padded to %d", f.Channels))
 	return strings.Join(words, "")
 }
+
+func unaligned(d op.Desc) bool { return d.Present() && d.Align < op.MaxAlign }
 
 // layoutOf returns the layout in which the fewest large operands have to be copied.
 func layoutOf(k *op.Key) op.Layout {
@@ -67,25 +72,27 @@ func span(k *op.Key, axis int) int {
 // forms lists the ways to put k to cuDNN, with the fewest copies first.
 func forms(k *op.Key) (all []form) {
 	x, y := k.Operands[op.X].Volume(), k.Operands[op.Y].Volume()
-	odd := false
+	uneven, oversized := false, false
 	for axis := range 3 {
-		room := x.Shape[2+axis] + k.Pad[axis] + k.PadEnd[axis] - span(k, axis)
-		if room < 0 || room/k.Stride[axis]+1 != y.Shape[2+axis] || k.Products() == 0 {
+		fits := func(end int) bool {
+			room := x.Shape[2+axis] + k.Pad[axis] + end - span(k, axis)
+			return room >= 0 && room/k.Stride[axis]+1 == y.Shape[2+axis]
+		}
+		if !fits(k.PadEnd[axis]) || k.Products() == 0 {
 			return nil // cuDNN infers the output's size, and has no empty tensors
 		}
-		odd = odd || k.Pad[axis] != k.PadEnd[axis] || k.Pad[axis] >= span(k, axis)
+		uneven, oversized = uneven || !fits(k.Pad[axis]), oversized || k.Pad[axis] >= span(k, axis)
 	}
-	unaligned := slices.ContainsFunc(k.Operands[:], func(d op.Desc) bool { return d.Present() && d.Align < op.MaxAlign })
-	last := layoutOf(k) == op.ChannelsLast
-	plain := []form{{Last: last}, {Last: last, Aligned: unaligned, Border: odd}, {Last: !last, Aligned: unaligned, Border: odd}}
+	last, odd := layoutOf(k) == op.ChannelsLast, uneven || oversized
+	plain := []form{{Last: last, Border: uneven}, {Last: last, Border: odd}, {Last: !last, Border: odd}}
 	if k.Groups == 1 && x.DType != op.Float64 {
 		// Tensor cores want whole 16-byte vectors of channels, and some engines take half of one.
 		vector := op.MaxAlign / x.DType.Size()
 		if x.Shape[1] < vector/2 && y.Shape[1]%vector == 0 {
-			plain = append(plain, form{Last: true, Aligned: unaligned, Border: odd, Channels: vector / 2})
+			plain = append(plain, form{Last: true, Border: odd, Channels: vector / 2})
 		}
 		if x.Shape[1]%vector != 0 || y.Shape[1]%vector != 0 {
-			plain = append(plain, form{Last: true, Aligned: unaligned, Border: odd, Channels: vector})
+			plain = append(plain, form{Last: true, Border: odd, Channels: vector})
 		}
 	}
 	for _, f := range slices.Compact(plain) {
@@ -120,7 +127,7 @@ func (f form) inner(k *op.Key, s op.Slot) op.Desc {
 // stages reports whether an operand has to be copied.
 func (f form) stages(k *op.Key, s op.Slot) bool {
 	d, inner := &k.Operands[s], f.inner(k, s)
-	return !d.SameShape(&inner) || !d.Is(f.layout()) || f.Aligned && d.Align < op.MaxAlign
+	return !d.SameShape(&inner) || !d.Is(f.layout()) || unaligned(*d)
 }
 
 // staging is a convolution in a form: the steps before and after the engine, and the engine's own problem.
@@ -165,8 +172,9 @@ func (p *Planner) stage(k *op.Key, f form) (*staging, error) {
 	}
 	s.key = s.on.describe(*k)
 	if f.Border {
-		s.key.Pad, s.key.PadEnd = [3]int{}, [3]int{}
+		s.key.Pad = [3]int{}
 	}
+	s.key.PadEnd = s.key.Pad // forms has made sure that this gives the same output
 	s.after = assembly{kernels: p.kernels, used: s.before.used}
 	if !f.Fused {
 		s.key.Fn = op.Identity

@@ -73,6 +73,7 @@ type retired struct {
 // New returns a planner that tries candidates on the queue q, which it closes.
 func New(d *queue.Device, q *queue.Queue, lowerer kernels.Lowerer, allocator *alloc.Allocator, cfg backend.Config) (*Planner, error) {
 	p := &Planner{device: d, kernels: lowerer, allocator: allocator, config: cfg, disk: newDisk(cfg, d.Context.Info())}
+	q.Trial = true
 	p.lab = &lab{Planner: p, queue: q, scratch: allocator.NewArena(q, alloc.ForScratch)}
 	var err error
 	if p.cache, err = simplelru.NewLRU[op.Key, *entry](cfg.PlanCacheSize, nil); err != nil {

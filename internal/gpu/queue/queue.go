@@ -16,6 +16,9 @@ import (
 
 // Queue is a CUDA stream with its record. One caller at a time submits to it; any number may wait.
 type Queue struct {
+	// Trial is set before its first use, if its operations are the planner's trials and not the caller's.
+	Trial bool
+
 	*seat
 	device *Device
 	id     int

@@ -69,6 +69,9 @@ func (q *Queue) operation(n uint64, running bool) (errs.Operation, *errs.Error) 
 		}
 	}
 	o, params := e.describe(q.device.Name)
+	if q.Trial && o.Plan != "" {
+		o.Plan += ", on the planner's scratch data"
+	}
 	o.Stream, o.Number, o.Graph = q.id, n, graph
 	return o, params
 }
