@@ -123,7 +123,7 @@ func (s *search) admit(c candidate, built *plan, err error) *plan {
 		return nil
 	}
 	// The general kernel's workspace is small, and nothing would be left if it were refused.
-	if built.Workspace > s.limit && c.name != generalKernel {
+	if built.Workspace > s.limit && built.Name != generalKernel {
 		s.tooLarge(built.Name, built.Workspace)
 		s.discard(built)
 		return nil
