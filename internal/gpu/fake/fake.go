@@ -102,6 +102,11 @@ func (g *GPU) Start(opts ...backend.Option) *core.Device {
 func Stream(t testing.TB, d *core.Device) *cudnn.Stream {
 	s, err := d.NewStream(0, nil)
 	require.NoError(t, err)
+	return Public(s)
+}
+
+// Public returns a stream as a queue for public functions.
+func Public(s *core.Stream) *cudnn.Stream {
 	public := new(cudnn.Stream)
 	core.Attach(public, s.Root)
 	return public

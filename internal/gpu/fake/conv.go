@@ -1,0 +1,146 @@
+package fake
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/conv"
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/tensor"
+)
+
+// Conv is one pass of a convolution on seeded data, which tests run on a fake and compare with the CPU device.
+// Its slots are the caller's: X is the input, even if it is transposed.
+type Conv struct {
+	Pass   op.Kind // by default forward
+	X, W   []int
+	DType  tensor.DType // by default float32
+	Config conv.Config
+
+	Bias, Residual, InPlace, Accumulate bool
+
+	Layouts [op.Residual + 1]tensor.Layout
+	Offsets [op.Residual + 1]int // in elements, from an aligned address
+	Factor  *float64             // multiplies X, as for a warm-up on zeros or NaN
+}
+
+// Bound is a Conv with its tensors.
+type Bound struct {
+	Conv
+	operands [op.Residual + 1]*tensor.Tensor
+	around   *tensor.Tensor // the output, with a margin on each side
+}
+
+const margin = 16
+
+// Bind makes the operands. They hold multiples of 1/4, which every dtype keeps, and a plain output holds NaN.
+func (c Conv) Bind(q cudnn.Queue) *Bound {
+	b, out := &Bound{Conv: c}, c.Pass.Output()
+	y, _ := conv.OutputShape(c.X, c.W, c.Config) // the call returns any error
+	shapes := [...][]int{op.X: c.X, op.W: c.W, op.Y: y, op.Bias: nil, op.Residual: nil}
+	if c.Bias {
+		shapes[op.Bias] = y[1:2]
+	}
+	if c.Residual && !c.InPlace {
+		shapes[op.Residual] = y
+	}
+	for s, shape := range shapes {
+		if shape == nil {
+			continue
+		}
+		d, start := op.Dense(cmp.Or(c.DType, tensor.Float32), c.Layouts[s], shape...), margin+c.Offsets[s]
+		values, r := make([]float64, start+d.Len()+margin), rand.New(rand.NewPCG(1, uint64(s)))
+		for i := range values {
+			switch values[i] = float64(r.IntN(9)-4) / 4; {
+			case op.Slot(s) == out && !c.Accumulate && !c.InPlace && i >= start && i < start+d.Len():
+				values[i] = math.NaN()
+			case op.Slot(s) == op.X && c.Factor != nil:
+				values[i] *= *c.Factor
+			}
+		}
+		wide := tensor.FromSlice(q, values)
+		whole := tensor.Cast(q, wide, d.DType)
+		if whole != wide {
+			wide.Free()
+		}
+		if b.operands[s] = whole.Slice(0, start, start+d.Len()).Strided(shape, d.Strides[:d.Rank]); op.Slot(s) == out {
+			b.around = whole
+		}
+	}
+	return b
+}
+
+// Queue makes the call.
+func (b *Bound) Queue(q cudnn.Queue) error {
+	x, w, y, cfg := b.operands[op.X], b.operands[op.W], b.operands[op.Y], b.Config
+	switch b.Pass {
+	case op.ConvData:
+		return conv.Backward(q, conv.Gradients{DX: x, AccumulateDX: b.Accumulate}, y, unread(q, x), w, cfg)
+	case op.ConvWeight:
+		return conv.Backward(q, conv.Gradients{DWeight: w, AccumulateDWeight: b.Accumulate}, y, x, unread(q, w), cfg)
+	default:
+		if cfg.Bias, cfg.Residual = b.operands[op.Bias], b.operands[op.Residual]; b.InPlace {
+			cfg.Residual = y
+		}
+		return conv.Forward(q, y, x, w, cfg)
+	}
+}
+
+// unread stands for an operand of which a pass needs only the shape.
+func unread(q cudnn.Queue, t *tensor.Tensor) *tensor.Tensor {
+	return tensor.Empty(q, t.DType(), t.Layout(), t.Shape()...)
+}
+
+// Read returns the memory of the output, with its margins.
+func (b *Bound) Read(q cudnn.Queue) ([]float64, error) {
+	return tensor.ToSlice[float64](context.Background(), q, b.around)
+}
+
+// Run makes the call in a scope of its own, and returns what Read does.
+func (c Conv) Run(q cudnn.Queue) ([]float64, error) {
+	sc := q.Scope()
+	defer sc.Close() //nolint:errcheck // Queue and Read return its errors
+	b := c.Bind(sc)
+	if err := b.Queue(sc); err != nil {
+		return nil, err
+	}
+	return b.Read(sc)
+}
+
+// Want returns the result of the CPU device in float64.
+func (c Conv) Want(t testing.TB) []float64 {
+	d, err := cudnn.Open("cpu")
+	require.NoError(t, err)
+	defer d.Close() //nolint:errcheck // its work is done
+	s, err := d.NewStream()
+	require.NoError(t, err)
+	c.DType = tensor.Float64
+	want, err := c.Run(s)
+	require.NoError(t, err)
+	return want
+}
+
+// Agrees reports whether got is right. Sums of these operands are exact in float32, so only half types may round:
+// once for the sum, and once for what is added to it.
+func (c Conv) Agrees(got, want []float64) bool {
+	limit := 0.0
+	if c.DType.Size() == 2 {
+		limit = 2 * op.Roundoff(c.DType) * (max(slices.Max(want), -slices.Min(want)) + 2)
+	}
+	return slices.EqualFunc(got, want, func(g, w float64) bool { return math.Abs(g-w) <= limit })
+}
+
+// Check requires that the call succeeds and is right.
+func (c Conv) Check(t testing.TB, q cudnn.Queue) {
+	t.Helper()
+	got, err := c.Run(q)
+	require.NoError(t, err, "%+v", c)
+	require.True(t, c.Agrees(got, c.Want(t)), "a wrong result for %+v", c)
+}
