@@ -16,13 +16,13 @@ import (
 	"github.com/safednn/safednn/tensor"
 )
 
-func refused(t *testing.T, err, kind error, phrase string) *cudnn.Error {
+func refused(t *testing.T, err, kind error, phrase string) cudnn.Error {
 	t.Helper()
 	require.ErrorIs(t, err, kind, phrase)
 	assert.ErrorContains(t, err, phrase)
 	var e *cudnn.Error
 	require.ErrorAs(t, err, &e)
-	return e
+	return *e
 }
 
 func values(t *testing.T, q cudnn.Queue, x *tensor.Tensor) []float64 {
@@ -74,7 +74,7 @@ func TestShapeErrorsGiveTheFix(t *testing.T) {
 	}
 
 	_, err := conv.OutputShape(image, s{3, 1, 3, 3}, conv.Config{Transposed: true, PaddingEnd: s{-1}})
-	assert.NotContains(t, refused(t, err, cudnn.ErrArgument, "padding end is -1").Error(), "output padding", "stride 1 allows none")
+	assert.NotContains(t, refused(t, err, cudnn.ErrArgument, "padding end is -1").Message, "output padding", "stride 1 allows none")
 }
 
 func TestOperandErrors(t *testing.T) {

@@ -20,9 +20,16 @@ CASES: dict[str, tuple[list[int], dict[str, Any]]] = {
 }
 
 
-def record(fixtures: Fixtures, name: str, shape: list[int], settings: dict[str, Any]) -> None:
+def record(
+    fixtures: Fixtures, name: str, shape: list[int], settings: dict[str, Any]
+) -> None:
     """Add one case."""
-    kind = [torch.nn.BatchNorm1d, torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d][len(shape) - 2]
+    kind = [
+        torch.nn.BatchNorm1d,
+        torch.nn.BatchNorm1d,
+        torch.nn.BatchNorm2d,
+        torch.nn.BatchNorm3d,
+    ][len(shape) - 2]
     layer = kind(
         shape[1],
         eps=settings.get("Eps", 1e-5),
@@ -31,7 +38,11 @@ def record(fixtures: Fixtures, name: str, shape: list[int], settings: dict[str, 
         track_running_stats=not settings.get("NoStats"),
         dtype=torch.float64,
     )
-    before = {key: randn(shape[1]) for key in layer.state_dict() if key != "num_batches_tracked"}
+    before = {
+        key: randn(shape[1])
+        for key in layer.state_dict()
+        if key != "num_batches_tracked"
+    }
     if "running_var" in before:
         before["running_var"] = before["running_var"].abs() + 0.5
     layer.load_state_dict(before, strict=False)
@@ -45,7 +56,7 @@ def record(fixtures: Fixtures, name: str, shape: list[int], settings: dict[str, 
     total = layer(x) + added
     if settings.get("ReLU"):
         dy *= total.abs() > 0.1  # so that no rounding changes which gradients pass
-    activate(total).backward(dy)
+    torch.autograd.backward(activate(total), dy)
     fixtures.add(
         name,
         settings,

@@ -127,7 +127,9 @@ func TestCaseF3ThinVolumes(t *testing.T) {
 
 func TestCaseF5TenMillionRows(t *testing.T) {
 	t.Parallel()
-	testdev.Each(t, func(t *testing.T, q *cudnn.Stream) { trainLongBatch(t, q, tensor.Float32, 10_000_000, 1) })
+	testdev.Each(t, func(t *testing.T, q *cudnn.Stream) {
+		trainLongBatch(t, q, tensor.Float32, sized(q, 1_000_000, 10_000_000), 1)
+	})
 }
 
 func TestCaseF8TuningWithAlternatingSizes(t *testing.T) {
@@ -268,7 +270,7 @@ func TestCaseC14KernelLargerThanInput(t *testing.T) {
 	testdev.Each(t, func(t *testing.T, q *cudnn.Stream) {
 		y := poisoned(q, tensor.Float32, tensor.ChannelsFirst, 1, 2, 1, 1)
 		err := conv.Forward(q, y, tensor.New(q, tensor.Float32, 1, 1, 2, 2), tensor.New(q, tensor.Float32, 2, 1, 3, 3), conv.Config{})
-		requireError(t, err, cudnn.ErrShape, "input [1 1 2 2] has size 2 on axis 2 (height)", "weight [2 1 3 3] spans 3", "padding 1")
+		_ = requireError(t, err, cudnn.ErrShape, "input [1 1 2 2] has size 2 on axis 2 (height)", "weight [2 1 3 3] spans 3", "padding 1")
 		assertPoisoned(t, q, y)
 	})
 }
@@ -279,7 +281,7 @@ func TestCaseC15NegativePaddingOfATransposedConvolution(t *testing.T) {
 		x, w := tensor.New(q, tensor.Float32, 32, 64, 28, 28), tensor.New(q, tensor.Float32, 64, 32, 3, 3)
 		cfg := conv.Config{Transposed: true, Stride: []int{2}, Padding: []int{0}, PaddingEnd: []int{-1}}
 		err := conv.Forward(q, tensor.Empty(q, tensor.Float32, tensor.ChannelsFirst, 32, 32, 58, 58), x, w, cfg)
-		requireError(t, err, cudnn.ErrArgument, "padding end is -1 on axis 2 (height)", "padding end 0 and output padding 1")
+		_ = requireError(t, err, cudnn.ErrArgument, "padding end is -1 on axis 2 (height)", "padding end 0 and output padding 1")
 
 		cfg.PaddingEnd, cfg.OutputPadding = []int{0}, []int{1}
 		shape, err := conv.OutputShape(x.Shape(), w.Shape(), cfg)

@@ -9,32 +9,87 @@ from fixtures import Fixtures, randn
 # name: (input, weight, settings)
 CASES: dict[str, tuple[list[int], list[int], dict[str, Any]]] = {
     "1d": ([2, 3, 11], [4, 3, 3], {}),
-    "1d_dilated": ([2, 4, 13], [6, 2, 3], {"Stride": [2], "Padding": [2], "Dilation": [3], "Groups": 2}),
+    "1d_dilated": (
+        [2, 4, 13],
+        [6, 2, 3],
+        {"Stride": [2], "Padding": [2], "Dilation": [3], "Groups": 2},
+    ),
     "1d_same_even": ([1, 2, 7], [3, 2, 4], {"Same": True}),
-    "2d_stem": ([1, 3, 12, 10], [8, 3, 7, 7], {"Stride": [2], "Padding": [3], "NoBias": True}),
-    "2d_fused": ([2, 8, 5, 4], [8, 8, 3, 3], {"Padding": [1], "ReLU": True, "Add": True}),
+    "2d_stem": (
+        [1, 3, 12, 10],
+        [8, 3, 7, 7],
+        {"Stride": [2], "Padding": [3], "NoBias": True},
+    ),
+    "2d_fused": (
+        [2, 8, 5, 4],
+        [8, 8, 3, 3],
+        {"Padding": [1], "ReLU": True, "Add": True},
+    ),
     "2d_pointwise": ([2, 16, 3, 3], [8, 16, 1, 1], {"ReLU": True}),
-    "2d_depthwise": ([2, 4, 6, 5], [8, 1, 3, 2], {"Stride": [2, 1], "Padding": [1, 0], "Groups": 4}),
-    "2d_uneven": ([1, 3, 6, 7], [5, 3, 3, 3], {"Stride": [2], "Padding": [0, 2], "PaddingEnd": [1, 0]}),
+    "2d_depthwise": (
+        [2, 4, 6, 5],
+        [8, 1, 3, 2],
+        {"Stride": [2, 1], "Padding": [1, 0], "Groups": 4},
+    ),
+    "2d_uneven": (
+        [1, 3, 6, 7],
+        [5, 3, 3, 3],
+        {"Stride": [2], "Padding": [0, 2], "PaddingEnd": [1, 0]},
+    ),
     "2d_same_dilated": ([1, 2, 6, 5], [2, 2, 2, 3], {"Same": True, "Dilation": [3, 2]}),
     "2d_wide_padding": ([1, 2, 3, 3], [3, 2, 2, 2], {"Padding": [3, 4]}),
     "3d": ([1, 2, 4, 5, 4], [3, 2, 3, 3, 3], {"Padding": [1]}),
-    "3d_mixed": ([2, 4, 5, 4, 6], [2, 2, 2, 1, 3], {"Stride": [2, 1, 3], "Dilation": [2, 1, 1], "Groups": 2}),
-    "t1d": ([2, 3, 5], [3, 4, 3], {"Transposed": True, "Stride": [3], "Padding": [1], "OutputPadding": [2]}),
-    "t1d_dilated": ([1, 2, 4], [2, 3, 2], {"Transposed": True, "Dilation": [3], "OutputPadding": [2]}),
-    "t2d_fused": ([2, 8, 3, 3], [8, 8, 2, 2], {"Transposed": True, "Stride": [2], "ReLU": True, "Add": True}),
+    "3d_mixed": (
+        [2, 4, 5, 4, 6],
+        [2, 2, 2, 1, 3],
+        {"Stride": [2, 1, 3], "Dilation": [2, 1, 1], "Groups": 2},
+    ),
+    "t1d": (
+        [2, 3, 5],
+        [3, 4, 3],
+        {"Transposed": True, "Stride": [3], "Padding": [1], "OutputPadding": [2]},
+    ),
+    "t1d_dilated": (
+        [1, 2, 4],
+        [2, 3, 2],
+        {"Transposed": True, "Dilation": [3], "OutputPadding": [2]},
+    ),
+    "t2d_fused": (
+        [2, 8, 3, 3],
+        [8, 8, 2, 2],
+        {"Transposed": True, "Stride": [2], "ReLU": True, "Add": True},
+    ),
     "t2d_groups": (
         [1, 4, 3, 4],
         [4, 3, 3, 3],
-        {"Transposed": True, "Stride": [2], "Padding": [1, 2], "OutputPadding": [1, 0], "Groups": 2},
+        {
+            "Transposed": True,
+            "Stride": [2],
+            "Padding": [1, 2],
+            "OutputPadding": [1, 0],
+            "Groups": 2,
+        },
     ),
-    "t3d": ([1, 3, 2, 3, 2], [3, 2, 3, 2, 3], {"Transposed": True, "Stride": [2, 1, 2], "NoBias": True}),
+    "t3d": (
+        [1, 3, 2, 3, 2],
+        [3, 2, 3, 2, 3],
+        {"Transposed": True, "Stride": [2, 1, 2], "NoBias": True},
+    ),
 }
 
 
-def convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, settings: dict[str, Any]) -> torch.Tensor:
+def convolve(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    settings: dict[str, Any],
+) -> torch.Tensor:
     """Apply the settings with PyTorch's own functions."""
-    args = {key.lower(): settings[key] for key in ("Stride", "Padding", "Dilation", "Groups") if key in settings}
+    args = {
+        key.lower(): settings[key]
+        for key in ("Stride", "Padding", "Dilation", "Groups")
+        if key in settings
+    }
     if "OutputPadding" in settings:
         args["output_padding"] = settings["OutputPadding"]
     if settings.get("Same"):
@@ -60,7 +115,7 @@ def main() -> None:
             dy *= y.abs() > 0.1  # so that no rounding changes which gradients pass
         residual = randn(*y.shape) if settings.get("Add") else None
         activate = F.relu if settings.get("ReLU") else torch.clone
-        activate(y).backward(dy)
+        torch.autograd.backward(activate(y), dy)
         fixtures.add(
             name,
             settings,

@@ -22,21 +22,29 @@ class Fixtures:
         self.settings: dict[str, Mapping[str, object]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
 
-    def add(self, case: str, settings: Mapping[str, object], **tensors: torch.Tensor | None) -> None:
+    def add(
+        self, case: str, settings: Mapping[str, object], **tensors: torch.Tensor | None
+    ) -> None:
         """Record a case: settings that JSON can hold, and those of its tensors that are not None."""
         self.settings[case] = settings
         for name, tensor in tensors.items():
             if tensor is not None:
-                self.tensors[f"{case}/{name}"] = narrowed(tensor.detach()).contiguous().clone()
+                self.tensors[f"{case}/{name}"] = (
+                    narrowed(tensor.detach()).contiguous().clone()
+                )
 
     def save(self) -> None:
         """Write the file."""
-        save_file(self.tensors, self.path, metadata={"cases": json.dumps(self.settings)})
+        save_file(
+            self.tensors, self.path, metadata={"cases": json.dumps(self.settings)}
+        )
 
 
 def narrowed(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor in the smallest float type that loses nothing."""
     for dtype in (torch.bfloat16, torch.float32):
-        if tensor.is_floating_point() and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor):
+        if tensor.is_floating_point() and torch.equal(
+            tensor.to(dtype).to(tensor.dtype), tensor
+        ):
             return tensor.to(dtype)
     return tensor

@@ -166,7 +166,7 @@ func checkKeys(c *op.Case, given map[string]reflect.StructField) error {
 	}
 	for _, key := range []string{"op", "input", "weight"} {
 		if _, ok := given[key]; !ok && (key != "weight" || c.Op == op.CaseConv || c.Op == op.CaseConvTranspose) {
-			return fmt.Errorf(`key %q is missing: the least case is {"op": "conv", "input": [1, 3, 8, 8], "weight": [4, 3, 3, 3]}`, key)
+			return fmt.Errorf(`key %q is missing: the smallest case is {"op": "conv", "input": [1, 3, 8, 8], "weight": [4, 3, 3, 3]}`, key)
 		}
 	}
 	if err := cmp.Or(oneOf("op", c.Op, op.CaseConv, op.CaseConvTranspose, op.CaseBatchNorm), checkForm(c.DType, c.Layout)); err != nil {
