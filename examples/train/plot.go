@@ -22,7 +22,9 @@ func plot(path string, losses []float32) error {
 		return nil
 	}
 	img, frame := image.NewRGBA(image.Rect(0, 0, 800, 450)), image.Rect(60, 40, 760, 400)
-	fill := func(r image.Rectangle, c color.Color) { draw.Draw(img, r, image.NewUniform(c), image.Point{}, draw.Src) }
+	fill := func(r image.Rectangle, c color.Color) {
+		draw.Draw(img, r, image.NewUniform(c), image.Point{}, draw.Src)
+	}
 	label := func(x, y int, text string) { // centred on x
 		d := font.Drawer{Dst: img, Src: image.Black, Face: basicfont.Face7x13, Dot: fixed.P(x, y)}
 		d.Dot.X -= d.MeasureString(text) / 2

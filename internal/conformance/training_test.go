@@ -238,7 +238,7 @@ func TestCaseC16StepsBehindABadLabelChangeNothing(t *testing.T) {
 			r.run(0, 2)
 			before, sc := r.state(), r.s.Scope()
 			require.NoError(t, cmp.Or(tensor.Fill(sc, r.labels.Slice(0, 6, 7), 77), r.step(sc), tensor.Fill(sc, r.labels, 0), r.step(sc)))
-			requireError(t, sc.Wait(t.Context()), cudnn.ErrArgument, "cross_entropy", "77", "position 6")
+			_ = requireError(t, sc.Wait(t.Context()), cudnn.ErrArgument, "cross_entropy", "77", "position 6")
 
 			after := r.state()
 			for name := range before { // running statistics and dropout belong to the forward pass
