@@ -1,0 +1,79 @@
+// Classify prints the five likeliest ImageNet classes of a JPEG or PNG photo: each one's index, probability and name.
+//
+//	go run ./examples/classify [-device D] [-model resnet50 | -weights FILE] PHOTO
+package main
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/examples/imagenet"
+	"github.com/safednn/safednn/tensor"
+)
+
+func main() {
+	var weights imagenet.Weights
+	weights.Flags(flag.CommandLine)
+	device := flag.String("device", "auto", "auto, cpu, or a GPU such as cuda:0")
+	flag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "usage: classify [flags] PHOTO")
+		flag.PrintDefaults()
+	}
+	if flag.Parse(); flag.NArg() != 1 {
+		flag.Usage()
+		os.Exit(2)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	context.AfterFunc(ctx, stop) // a second interrupt ends the process at once
+	if err := classify(ctx, os.Stdout, *device, weights, flag.Arg(0)); err != nil {
+		fmt.Fprintln(os.Stderr, "classify:", err)
+		os.Exit(1)
+	}
+}
+
+func classify(ctx context.Context, out io.Writer, device string, weights imagenet.Weights, photo string) (err error) {
+	file, err := os.ReadFile(photo)
+	if err != nil {
+		return err
+	}
+	pixels, err := imagenet.Decode(file, imagenet.MaxPixels)
+	if err != nil {
+		return fmt.Errorf("%q: %w", photo, err)
+	}
+
+	// The first run on a GPU times each layer's engines. Later runs find the choices on disk.
+	dev, err := cudnn.Open(device, cudnn.Tuning(cudnn.TuneFirstCall))
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, dev.Close()) }() // which frees all that is made below
+	s, err := dev.NewStream()
+	if err != nil {
+		return err
+	}
+	path, err := weights.Path(ctx)
+	if err != nil {
+		return err
+	}
+	classifier, err := imagenet.Load(s, path)
+	if err != nil {
+		return err
+	}
+
+	sc := s.Scope()
+	x := tensor.FromSlice(sc, pixels, 1, imagenet.Size, imagenet.Size, 3)
+	probabilities, err := tensor.ToSlice[float32](ctx, sc, classifier.Probabilities(sc, x))
+	if err != nil {
+		return err
+	}
+	for _, p := range imagenet.Top(probabilities, 5) {
+		fmt.Fprintf(out, "%3d  %.4f  %s\n", p.Class, p.Probability, p.Name)
+	}
+	return nil
+}
