@@ -93,16 +93,21 @@ func CopyTo[T Element](ctx context.Context, q cudnn.Queue, dst []T, src *Tensor)
 
 // ToSlice is [CopyTo] into a new slice.
 func ToSlice[T Element](ctx context.Context, q cudnn.Queue, src *Tensor) ([]T, error) {
+	return fetch[T](ctx, q, src, dtypeOf[T]())
+}
+
+// fetch returns src's values as the dtype, in a new slice of that type or of bytes.
+func fetch[T Element](ctx context.Context, q cudnn.Queue, src *Tensor, dtype DType) ([]T, error) {
 	if err := src.Err(); err != nil {
 		return nil, err
 	}
 	// The copy on the device comes first: its memory limit refuses a huge expanded view, which Go's heap would die of.
-	staged := convert(q, "download", src, dtypeOf[T](), ChannelsFirst, src.DType() != dtypeOf[T]() || !src.IsContiguous(ChannelsFirst))
+	staged := convert(q, "download", src, dtype, ChannelsFirst, src.DType() != dtype || !src.IsContiguous(ChannelsFirst))
 	if staged != src {
 		defer staged.Free()
 	}
-	dst := make([]T, staged.Len())
-	if err := CopyTo(ctx, q, dst, staged); err != nil {
+	dst := make([]T, staged.Len()*dtype.Size()/dtypeOf[T]().Size())
+	if err := download(ctx, q, bytesOf(dst), dtype, staged); err != nil {
 		return nil, err
 	}
 	return dst, nil

@@ -8,12 +8,14 @@ import (
 	"math"
 	"os"
 	"slices"
+	"unicode/utf8"
 
 	"github.com/google/renameio/v2"
 	"github.com/nlpodyssey/safetensors"
 
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/errs"
+	"github.com/safednn/safednn/internal/op"
 )
 
 var fileTypes = map[DType]safetensors.DType{
@@ -63,6 +65,9 @@ func loadOne(q cudnn.Queue, path, name string, info *safetensors.TensorInfo, dat
 	}
 	for dtype, stored := range fileTypes {
 		if stored == info.DType || dtype == Uint8 && info.DType == safetensors.BOOL {
+			if _, e := op.NewDesc(dtype, ChannelsFirst, shape); e != nil {
+				return Failed(q, errs.New(e.Kind, "load %q: tensor %q: %s", path, name, e.Message))
+			}
 			return upload(q, data[info.DataOffsets[0]:info.DataOffsets[1]], dtype, ChannelsFirst, shape)
 		}
 	}
@@ -97,14 +102,14 @@ func Save(ctx context.Context, q cudnn.Queue, path string, f File) error {
 		if name == "__metadata__" {
 			return errs.New(errs.ErrArgument, "save %q: the format reserves the name %q", path, name)
 		}
-		if err := t.Err(); err != nil {
+		if !utf8.ValidString(name) {
+			return errs.New(errs.ErrArgument, "save %q: the name %q is not UTF-8, which the format needs", path, name)
+		}
+		data, err := fetch[byte](ctx, q, t, t.DType())
+		if err != nil {
 			return err
 		}
-		v := stored{t, make([]byte, t.Len()*t.DType().Size())}
-		if err := download(ctx, q, v.data, t.DType(), t); err != nil {
-			return err
-		}
-		views[name] = v
+		views[name] = stored{t, data}
 	}
 	if err := write(path, views, f.Metadata); err != nil {
 		return errs.New(errs.ErrArgument, "save %q: %w", path, err)
