@@ -53,7 +53,7 @@ func Capture(q Queue, name string, markers bool, f func(*Scope) error) (_ *Graph
 		return nil, err
 	}
 	c = Begin(g.scope, op.External, "capture", name)
-	c.pass(cmp.Or(g.scope.unread(), g.capture.Root.unread()))
+	c.pass(cmp.Or(g.scope.unreadWithin(), g.capture.Root.unread()))
 	c.locked(context.Background(), func(*Stream) error { return g.finish() })
 	if err := c.End(); err != nil {
 		return nil, err

@@ -146,6 +146,18 @@ func (s *Scope) unread() error {
 	return nil
 }
 
+// unreadWithin is unread for s and the open scopes inside it.
+func (s *Scope) unreadWithin() error {
+	s.mu.Lock()
+	children := slices.Clone(s.children)
+	s.mu.Unlock()
+	err := s.unread()
+	for _, child := range children {
+		err = cmp.Or(err, child.unreadWithin())
+	}
+	return err
+}
+
 // watch makes the scope report f if nobody else reads it.
 func (s *Scope) watch(f *failure) {
 	s.mu.Lock()
