@@ -4,17 +4,23 @@ from pathlib import Path
 
 import numpy as np
 import skimage.data
+import timm
 from PIL import ExifTags, Image
-from timm.data import create_transform
+from timm.data import create_transform, resolve_model_data_config
 
 HERE = Path(__file__).parent
 
 
 def cat() -> None:
-    """Writes a real photo, and every seventh pixel of the square that timm takes from it."""
+    """Writes a real photo, and every seventh pixel of the square that timm takes from it, and its top five."""
     Image.fromarray(skimage.data.chelsea()).save(HERE / "cat.jpg", quality=85, subsampling=0)
-    resize, crop = create_transform(224, interpolation="bicubic", crop_pct=0.95).transforms[:2]
-    Image.fromarray(np.asarray(crop(resize(Image.open(HERE / "cat.jpg"))))[::7, ::7]).save(HERE / "cat-timm.png")
+    photo, model = Image.open(HERE / "cat.jpg"), timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    transform = create_transform(**resolve_model_data_config(model))
+    resize, crop = transform.transforms[:2]
+    Image.fromarray(np.asarray(crop(resize(photo)))[::7, ::7]).save(HERE / "cat-timm.png")
+    top = model(transform(photo)[None])[0].softmax(0).topk(5)
+    lines = [f"{i:3d}  {p:.6f}\n" for i, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
+    (HERE / "cat-resnet18.txt").write_text("".join(lines))
 
 
 def quarters() -> None:
