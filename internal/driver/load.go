@@ -1,7 +1,8 @@
 package driver
 
 /*
-#cgo CFLAGS: -fvisibility=hidden
+// The macro keeps gorgonia/compat.h, which is forced into every package, from including the real headers here.
+#cgo CFLAGS: -fvisibility=hidden -DSAFEDNN_OWN_DECLARATIONS
 #cgo LDFLAGS: -ldl
 #include "bridge.h"
 */
