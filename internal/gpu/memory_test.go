@@ -2,6 +2,7 @@ package gpu_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -250,7 +251,7 @@ func TestCaseC11ManyGoroutinesShareADevice(t *testing.T) {
 				}
 				if err := step(r); err != nil {
 					e := errs.As(err)
-					if !assert.NotNil(t, e, "%v", err) || e.Kind == cudnn.ErrClosed ||
+					if !assert.NotNil(t, e, "%v", err) || errors.Is(e, cudnn.ErrClosed) ||
 						!assert.Contains(t, []error{context.DeadlineExceeded, cudnn.ErrOutOfMemory}, e.Kind, "%v", err) {
 						return
 					}

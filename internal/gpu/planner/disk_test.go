@@ -89,7 +89,7 @@ func TestAPlanFromElsewhereIsNotUsed(t *testing.T) {
 func TestAPlanTunedWithoutRoomIsNotStored(t *testing.T) {
 	dir := t.TempDir()
 	r := start(t, fake.New(t, hungry...), cacheDir(dir), tuneAtOnce)
-	r.Leave(16 << 20)
+	r.Leave(8 << 20)
 	small.Check(t, r)
 	assert.NoDirExists(t, filepath.Join(dir, "plans"))
 }

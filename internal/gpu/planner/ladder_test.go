@@ -107,6 +107,7 @@ func (e exact) Alloc(bytes int) (uintptr, error) {
 func (e exact) Free(address uintptr) { _ = e.GPU.Free(address) }
 
 func TestLadderAgreesWithTheCPU(t *testing.T) {
+	t.Parallel()
 	rounds := 600
 	if testing.Short() {
 		rounds = 60

@@ -188,7 +188,7 @@ func TestGraphsSurviveEviction(t *testing.T) {
 	assert.LessOrEqual(t, r.Live()["plan"], 1)
 }
 
-var hungry = []fake.Engine{{Index: 1, Micros: fast, Workspace: needs(64 << 20)}, {Index: 2, Micros: slow, Workspace: needs(1 << 20)}}
+var hungry = []fake.Engine{{Index: 1, Micros: fast, Workspace: needs(10 << 20)}, {Index: 2, Micros: slow, Workspace: needs(4096)}}
 
 func TestCaseC9LessMemoryMeansASmallerWorkspace(t *testing.T) {
 	for _, warm := range []bool{false, true} {
