@@ -73,11 +73,10 @@ func measure(dev *cudnn.Device, j job) (r result, err error) {
 		return time.Since(start).Seconds() / float64(n)
 	}
 
-	seconds(1)
-	r.First = time.Now().UnixNano()
-	if seconds(1); err != nil { // the second step of training shows the first one's update
+	if seconds(1); err != nil {
 		return r, err
 	}
+	r.First = time.Now().UnixNano()
 	if r.Samples, err = sample(s, w.outputs); err != nil || j.Row.Window == 0 {
 		return r, err
 	}

@@ -148,7 +148,10 @@ def call(job: Job) -> Work:
 
 def batchnorm(job: Job) -> Work:
     names = ("weight", "bias", "running_mean", "running_var")
-    weight, bias, mean, variance = (job.parameter(name, job.row["input"][1:2]) for name in names)
+    wide = torch.float32
+    if "reference" in job.words:  # its sums have up to 100 million terms
+        wide = job.dtype = torch.float64
+    weight, bias, mean, variance = (job.parameter(name, job.row["input"][1:2]).to(wide) for name in names)
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.batch_norm(x, mean, variance, weight, bias, training=True)
@@ -236,7 +239,7 @@ def training(job: Job) -> Work:
     for master, gradient in zip(masters, master_gradients, strict=True):
         master.grad = gradient
     trained = masters + [p for p in model.parameters() if p.dtype == torch.float32]
-    optimizer = torch.optim.SGD(trained, lr=0.01, momentum=0.9, fused=True)
+    optimizer = torch.optim.SGD(trained, lr=0.001, momentum=0.9, fused=True)
     state = model.state_dict()
     initial = [(t, t.clone()) for t in [*state.values(), *masters]]
 
@@ -323,10 +326,10 @@ def measure(job: Job) -> Json:
     repeat = job.row["repeat"] if "graph" in job.words else 1
     step = capture(work.step, repeat) if "graph" in job.words else work.step
     work.reset()
-    step()
+    outputs = step()
     wait()
-    result: Json = {"first": time.time_ns()}
-    result["samples"] = {name: sample(t) for name, t in step().items()}
+    result: Json = {"first": time.time_ns(), "samples": {name: sample(t) for name, t in outputs.items()}}
+    del outputs
     if job.row["window"] and not job.words & {"reference", "prepare"}:
         seconds(step, job.row["warmup"])
         if GPU:

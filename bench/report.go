@@ -10,7 +10,7 @@ import (
 	"strings"
 )
 
-// reference is the peer's variant that results are compared with: float32, without TF32.
+// reference is the peer's variant that results are compared with: float32 without TF32, or float64 for batch norm.
 const reference = "reference"
 
 // line is a row of the JSON file.
@@ -47,7 +47,7 @@ func distance(got, want []float32) float64 {
 	return difference / norm
 }
 
-// check compares a result with the reference, and describes the output that is nearest to its limit.
+// check compares a result with the reference, and lists the error of each output.
 // The limit is the row's tolerance, or twice the error of plain eager PyTorch where the dtype makes that larger.
 func (p *report) check(r row, got result) (text string, ok bool) {
 	want, plain := p.peer[job{r, reference}.String()].Samples, p.peer[job{r, r.peer[0]}.String()].Samples
@@ -57,20 +57,20 @@ func (p *report) check(r row, got result) (text string, ok bool) {
 	if got.GPU != p.card.GPU || got.CuDNN != p.card.CuDNN {
 		return fmt.Sprintf("NOT COMPARABLE: cuDNN %q on %q, but the peer had %q on %q", got.CuDNN, got.GPU, p.card.CuDNN, p.card.GPU), false
 	}
-	worst := -1.0
+	var parts []string
+	ok = true
 	for _, name := range slices.Sorted(maps.Keys(want)) {
 		limit, e := r.tolerance, distance(got.Samples[name], want[name])
 		if plain != nil {
 			limit = max(limit, 2*distance(plain[name], want[name]))
 		}
-		if !(e/limit <= worst) {
-			worst, text = e/limit, fmt.Sprintf("error %.1e of %.1e in %s", e, limit, name)
-		}
+		part := fmt.Sprintf("%s %.1e", name, e)
 		if !(e <= limit) {
-			return "WRONG: " + text, false
+			ok, part = false, fmt.Sprintf("%s (WRONG: over %.1e)", part, limit)
 		}
+		parts = append(parts, part)
 	}
-	return text, true
+	return "errors " + strings.Join(parts, ", "), ok
 }
 
 // variant prints one result.
@@ -86,7 +86,7 @@ func (p *report) variant(side string, j job, r result) {
 		took = fmt.Sprintf("%.1f s", r.took.Seconds())
 	}
 	verdict, _ := p.check(j.Row, r)
-	fmt.Fprintf(p.out, "  %s %-44v %s, %s [%s]\n", side, j, figures, verdict, took)
+	fmt.Fprintf(p.out, "  %s %-44v %s  %s [%s]\n", side, j, figures, verdict, took)
 }
 
 // best returns the fastest, or the smallest, of the variants whose results are right.

@@ -28,7 +28,7 @@ type row struct {
 	Rounds   int           `json:"rounds"`  // timed loops that share them
 
 	group     string
-	tolerance float64 // of the error relative to float32 without TF32, in the Euclidean norm
+	tolerance float64 // of the error relative to the reference, in the Euclidean norm
 	memory    bool    // the row compares memory, not time
 
 	// A variant is a list of words. The best of each side counts, and asides are only shown.

@@ -223,7 +223,7 @@ func (w *work) training() (step, error) {
 	if err != nil {
 		return nil, err
 	}
-	sgd, err := optim.NewSGD(w.data, model, optim.LearningRate(0.01), optim.Momentum(0.9))
+	sgd, err := optim.NewSGD(w.data, model, optim.LearningRate(0.001), optim.Momentum(0.9))
 	if err != nil {
 		return nil, err
 	}
