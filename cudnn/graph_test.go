@@ -82,3 +82,13 @@ func TestACapturesScopeEndsWithIt(t *testing.T) {
 		assert.Equal(t, []float32{2}, valuesOf(t, s, kept))
 	})
 }
+
+func TestAnInputMadeInsideACaptureIsRefused(t *testing.T) {
+	everywhere(t, func(t *testing.T, s *cudnn.Stream) {
+		_, err := s.Capture("step", func(sc *cudnn.Scope) error {
+			return tensor.Clone(sc, tensor.Empty(sc, tensor.Float32, tensor.ChannelsFirst, 4)).Err()
+		})
+		require.ErrorIs(t, err, cudnn.ErrArgument)
+		assert.ErrorContains(t, err, "make inputs before the capture")
+	})
+}

@@ -51,7 +51,7 @@ func Load(q cudnn.Queue, m any, path string) error {
 			return err
 		}
 		maps.DeleteFunc(file.Tensors, func(name string, _ *tensor.Tensor) bool { return strings.HasPrefix(name, model.Reserved) })
-		staged, err := model.Stage(sc, path, found.Targets(false), file.Tensors)
+		staged, err := model.Stage(sc, path, found.Targets(), file.Tensors)
 		if err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func Save(ctx context.Context, q cudnn.Queue, m any, path string) error {
 	if err != nil {
 		return err
 	}
-	tensors, err := model.Collect(q, found.Targets(false))
+	tensors, err := model.Collect(q, found.Targets())
 	if err != nil {
 		return err
 	}

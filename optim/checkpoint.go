@@ -141,7 +141,7 @@ func (o *Optimizer) restore(sc *cudnn.Scope, path string, file map[string]*tenso
 
 // targets lists what a checkpoint holds, with the state of the parameters that pass a test.
 func (o *Optimizer) targets(withState func(*param) bool) []model.Target {
-	targets := o.model.Targets(false)
+	targets := o.model.Targets()
 	add := func(name string, t *tensor.Tensor) {
 		targets = append(targets, model.Target{Names: []string{name}, Tensor: t})
 	}

@@ -183,3 +183,24 @@ func TestLargeCaseC8FiveThousandShapes(t *testing.T) {
 	assert.GreaterOrEqual(t, dev.Stats().PlansEvicted, int64(shapes-256))
 	assert.Zero(t, dev.Stats().PlansTuned)
 }
+
+// TestLargeCaseC9FullGPU has another user of the GPU take all its memory, which no limit of ours knows about.
+func TestLargeCaseC9FullGPU(t *testing.T) {
+	s, other := openLarge(t), testdev.Open(t, largeGPU(t))
+	l, err := conv.NewConv2d(s, 64, 64, 3, conv.Padding(1))
+	require.NoError(t, err)
+	x, taken := tensor.Randn(s, tensor.Float32, 1, 16, 64, 256, 256), other.Scope()
+	require.NoError(t, s.Wait(t.Context()))
+	for size := 1 << 36; size >= 32<<20; {
+		if tensor.Empty(taken, tensor.Uint8, tensor.ChannelsFirst, size).Err() != nil {
+			size /= 2
+		}
+	}
+	e := requireError(t, l.Forward(s, x).Err(), cudnn.ErrOutOfMemory, "256 MiB wanted", "on the device")
+	assert.NotErrorIs(t, e, cudnn.ErrNotSupported)
+	t.Log(e)
+
+	require.NoError(t, taken.Close())
+	require.NoError(t, other.Device().Trim())
+	checkConvForward(t, s, l, x, l.Forward(s, x))
+}

@@ -268,7 +268,7 @@ func TestLargeUNetMemory(t *testing.T) {
 				require.Equal(t, []int{1, 3, 181, 217, 181}, y.Shape(), y.Err())
 				require.NoError(t, cmp.Or(sc.Wait(t.Context()), sc.Close()))
 				stats := s.Device().Stats()
-				t.Logf("%s call: Peak %d MiB, PeakHeld %d MiB, PeakScratch %d MiB", call, stats.Peak>>20, stats.PeakHeld>>20, stats.PeakScratch>>20)
+				t.Logf("%s call: Peak %d, PeakHeld %d, PeakScratch %d bytes", call, stats.Peak, stats.PeakHeld, stats.PeakScratch)
 			}
 		})
 	}

@@ -50,8 +50,8 @@ def main() -> None:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             model(x)
-        allocated, reserved = torch.cuda.max_memory_allocated() >> 20, torch.cuda.max_memory_reserved() >> 20
-        print(f"{name}: max_memory_allocated {allocated} MiB, max_memory_reserved {reserved} MiB")
+        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        print(f"{name}: max_memory_allocated {allocated}, max_memory_reserved {reserved} bytes")
 
 
 if __name__ == "__main__":

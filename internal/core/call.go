@@ -251,7 +251,9 @@ func (c *Call) queue(ctx context.Context, f func(*Stream) error) {
 			c.holds[i].write = h.write || h.slot < op.Slots && c.Writes(h.slot)
 		}
 		if s.graph != nil {
-			s.graph.hold(c.holds)
+			if err := s.graph.hold(c.holds); err != nil {
+				return err
+			}
 			return f(s)
 		}
 		defer func() { c.unpin(alloc.Stamp{Clock: s.backend, N: s.backend.Submitted()}) }()

@@ -64,7 +64,13 @@ func Capture(q Queue, name string, markers bool, f func(*Scope) error) (_ *Graph
 
 // hold notes the operands of a captured operation. Memory from outside is pinned at once. The graph's own
 // may be freed and used again within the capture, so it is pinned only if it is alive at the end.
-func (g *Graph) hold(holds []hold) {
+func (g *Graph) hold(holds []hold) error {
+	for _, h := range holds {
+		// Its block may be a temporary's earlier in the graph, which a replay would write over the caller's data.
+		if _, known := g.used[h.memory]; !known && !h.write && h.memory.capture == g && h.memory.bytes > 0 {
+			return errs.New(errs.ErrArgument, "it reads a tensor that was made in the capture of graph %q and that nothing there has written: make inputs before the capture", g.name)
+		}
+	}
 	for _, h := range holds {
 		write, known := g.used[h.memory]
 		if !known && h.memory.capture != g {
@@ -73,6 +79,7 @@ func (g *Graph) hold(holds []hold) {
 		}
 		g.used[h.memory] = write || h.write
 	}
+	return nil
 }
 
 func (g *Graph) finish() error {

@@ -25,13 +25,13 @@ type Target struct {
 // Reserved starts the names in a checkpoint that are no part of the state_dict.
 const Reserved = "safednn/"
 
-// Targets lists the model's state_dict, and for a checkpoint the rest of its state too. A caller may append its own.
-func (m *Model) Targets(checkpoint bool) []Target {
+// Targets lists the model's state_dict. A caller may append its own.
+func (m *Model) Targets() []Target {
 	var targets []Target
 	for _, e := range m.Entries {
-		if checkpoint || !e.CheckpointOnly {
+		if !e.CheckpointOnly {
 			counter := strings.HasSuffix("."+e.Names[0], ".num_batches_tracked") // files from before PyTorch 0.4.1 lack it
-			targets = append(targets, Target{Names: e.Names, Tensor: e.Value(), Optional: counter && !checkpoint})
+			targets = append(targets, Target{Names: e.Names, Tensor: e.Value(), Optional: counter})
 		}
 	}
 	return targets

@@ -145,10 +145,10 @@ func (d *Desc) Is(layout Layout) bool {
 func (d *Desc) IsDense() bool { return d.Is(ChannelsFirst) || d.Is(ChannelsLast) }
 
 // Layout returns the layout that an output computed from d takes. When both fit, or neither does,
-// the strides of the channel axis and the last axis decide.
+// it is channels-last if a step along the channels stays within the spatial axes: so also for a single channel.
 func (d *Desc) Layout() Layout {
 	first, last := d.Is(ChannelsFirst), d.Is(ChannelsLast)
-	if first != last && last || first == last && d.Rank > 2 && d.Strides[1] < d.Strides[d.Rank-1] {
+	if first != last && last || first == last && d.Rank > 2 && d.Strides[1] < d.Strides[2]*d.Shape[2] {
 		return ChannelsLast
 	}
 	return ChannelsFirst

@@ -22,6 +22,10 @@ func listCase(kind op.Kind, dtype op.DType, flags op.Flag, state float64, scalar
 			f.set(op.State, func(int) float64 { return state })
 		}
 		for item := range slices.Chunk(f.regions[op.Slots:], 6) {
+			if master := item[2]; master.Present() { // one that does not round to its weight is ignored
+				weights := f.read(item[0])
+				f.fill(master, func(i int) float64 { return weights[i] * (1 + 0x1p-12 + float64(i%5/4)) })
+			}
 			if second := item[4]; second.Present() {
 				f.fill(second, func(int) float64 { return 0.1 + math.Abs(f.rng.NormFloat64()) })
 			}
