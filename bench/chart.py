@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 
 def duration(micros: float) -> str:
-    return f"{micros / 1000:.3g} ms" if micros >= 999.5 else f"{micros:.3g} µs"
+    return f"{micros / 1000:.4g} ms" if micros >= 999.5 else f"{micros:.3g} µs"
 
 
 def main() -> None:
