@@ -215,7 +215,7 @@ func (w *work) inference() (step, error) {
 	if err != nil {
 		return nil, err
 	}
-	return w.forward(model), nn.Freeze(w.data, model)
+	return w.forward(model), nn.Fold(w.data, model)
 }
 
 func (w *work) training() (step, error) {

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 
@@ -14,7 +15,7 @@ import (
 )
 
 // Freeze makes every [Sequential] of a model fold its batch norms once, and not in each Forward.
-// The model may then serve any number of goroutines.
+// It keeps the original weights too, unlike [Fold], and has nothing to do with [tensor.Parameter.Frozen].
 //
 // Forward still notices when training, [Cast] or any other operation has changed a parameter, and folds again.
 // A captured graph cannot: it gets new weights from [Load], from a checkpoint, or from another call of Freeze,
@@ -24,43 +25,82 @@ func Freeze(q cudnn.Queue, m any) error {
 	if err != nil {
 		return err
 	}
-	folds := map[*fold]bool{} // a nested network is planned again as part of its parent
+	done := map[*fold]bool{} // a nested network is planned again as part of its parent
+	return eachPair(q, found, func(s *step) error {
+		s.home.replayed.Store(false)
+		cached, _ := s.home.folds.LoadOrStore(pair{s.conv, s.norm}, &fold{pair: pair{s.conv, s.norm}})
+		f, ok := cached.(*fold)
+		if !ok || done[f] {
+			return nil
+		}
+		done[f] = true
+		_, err := f.layer(lasting(q), true)
+		return err
+	})
+}
+
+// Fold is [Freeze] for good, in half the memory: it writes the folded weights over the convolutions' own, and takes the
+// batch norms out of their Sequentials. The model then no longer has their keys, so load it first. A pair with a shared
+// parameter is left as it is. No other goroutine may use the model meanwhile, nor may a graph that was captured before.
+func Fold(q cudnn.Queue, m any) error {
+	found, err := model.Walk(m)
+	if err != nil {
+		return err
+	}
+	shared := map[*tensor.Parameter]bool{}
+	for _, e := range found.Entries {
+		shared[e.Parameter] = len(e.Names) > 1
+	}
+	return eachPair(q, found, func(s *step) error {
+		c, norm := s.conv, s.norm
+		if shared[c.Weight] || shared[c.Bias] || shared[norm.RunningMean] || shared[norm.Weight] || shared[norm.Bias] {
+			return nil
+		}
+		w := c.Weight.Value()
+		call := core.Begin(lasting(q), op.External, "fold", c.Name)
+		call.Hold("weight", raw(w), false)
+		bias := public(call.Yield(call.New(op.Bias, op.Dense(w.DType(), op.ChannelsFirst, norm.RunningMean.Value().Len()))))
+		if err := cmp.Or(bias.Err(), batchnorm.FoldInto(lasting(q), w, bias, c, norm)); err != nil {
+			bias.Free()
+			return err
+		}
+		c.Bias.Free()
+		c.Bias = tensor.NewParameter(bias)
+		if cached, ok := s.home.folds.LoadAndDelete(pair{c, norm}); ok {
+			cached.(model.Derived).Release() //nolint:errcheck,forcetypeassert // the cache holds nothing else
+		}
+		// What stands in the batch norm's place keeps the keys of the layers after it.
+		var rest Layer = NewSequential()
+		if norm.WithReLU() == norm {
+			rest = ReLULayer()
+		}
+		s.home.Layers[slices.IndexFunc(s.home.Layers, func(l Layer) bool { return unnamed(l) == Layer(norm) })] = rest
+		return norm.Close()
+	})
+}
+
+func unnamed(l Layer) Layer {
+	if n, ok := l.(model.Named); ok {
+		return unnamed(n.Layer)
+	}
+	return l
+}
+
+// eachPair calls f for each step of a model's networks that has a convolution and a batch norm.
+func eachPair(q cudnn.Queue, found *model.Model, f func(*step) error) error {
 	for _, l := range found.Layers {
-		var n network
-		switch l := l.(type) {
-		case *Sequential:
-			n = l.network()
-		case *Residual:
-			n = l.network()
-		default:
+		n, ok := l.(interface{ network() network })
+		if !ok {
 			continue
 		}
-		steps, err := n.plan(q, false)
-		if err == nil {
-			err = freeze(lasting(q), steps, folds)
+		steps, err := n.network().plan(q, false)
+		for ; err == nil && len(steps) > 0; steps = slices.Concat(steps[1:], steps[0].body, steps[0].shortcut) {
+			if s := steps[0]; s.conv != nil && s.norm != nil {
+				err = f(s)
+			}
 		}
 		if err != nil {
 			return err
-		}
-	}
-	return nil
-}
-
-func freeze(q cudnn.Queue, steps []*step, done map[*fold]bool) error {
-	for _, s := range steps {
-		if err := freeze(q, slices.Concat(s.body, s.shortcut), done); err != nil {
-			return err
-		}
-		if s.conv == nil || s.norm == nil {
-			continue
-		}
-		s.home.replayed.Store(false)
-		cached, _ := s.home.folds.LoadOrStore(pair{s.conv, s.norm}, &fold{pair: pair{s.conv, s.norm}})
-		if f, ok := cached.(*fold); ok && !done[f] {
-			done[f] = true
-			if _, err := f.layer(q, true); err != nil {
-				return err
-			}
 		}
 	}
 	return nil

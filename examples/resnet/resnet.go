@@ -105,7 +105,7 @@ func Load(q cudnn.Queue, path string, dtype tensor.DType) (*nn.Sequential, error
 		return nil, err
 	}
 	if err = nn.Load(q, model, path); err == nil {
-		err = nn.Freeze(q, model)
+		err = nn.Fold(q, model)
 	}
 	if err != nil {
 		return nil, errors.Join(err, model.Close())
