@@ -109,6 +109,6 @@ func TestFoldErrors(t *testing.T) {
 	refused(t, fold(c, must(batchnorm.New(testdev.Open(t, "cpu"), 3))), cudnn.ErrPlacement, "running mean [3]")
 
 	weight := tensor.New(q, tensor.Float32, 3, 2, 1)
-	refused(t, batchnorm.FoldInto(q, weight, tensor.New(q, tensor.Float32, 2), c, bn), cudnn.ErrShape, "folded bias is [2]")
+	refused(t, batchnorm.FoldTo(q, weight, tensor.New(q, tensor.Float32, 2), c, bn), cudnn.ErrShape, "folded bias is [2]")
 	assert.Equal(t, make([]float32, 6), must(tensor.ToSlice[float32](t.Context(), q, weight)))
 }

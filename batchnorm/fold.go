@@ -27,15 +27,15 @@ func Fold(q cudnn.Queue, c *conv.Layer, bn *Layer, opts ...conv.Option) (*conv.L
 	if err != nil {
 		return nil, err
 	}
-	if err := FoldInto(q, folded.Weight.Value(), folded.Bias.Value(), c, bn); err != nil {
+	if err := FoldTo(q, folded.Weight.Value(), folded.Bias.Value(), c, bn); err != nil {
 		_ = folded.Close() // it only frees
 		return nil, err
 	}
 	return folded, nil
 }
 
-// FoldInto writes the weight and the bias of [Fold]'s layer to the caller's dense float tensors, which may be c's own.
-func FoldInto(q cudnn.Queue, weight, bias *tensor.Tensor, c *conv.Layer, bn *Layer) error {
+// FoldTo writes the weight and the bias of [Fold]'s layer to the caller's dense float tensors, which may be c's own.
+func FoldTo(q cudnn.Queue, weight, bias *tensor.Tensor, c *conv.Layer, bn *Layer) error {
 	call, f := prepareFold(q, c, bn)
 	holdFloats(call, "folded weight", weight, f.w.Shape()...)
 	holdFloats(call, "folded bias", bias, f.out)

@@ -20,7 +20,7 @@
 //
 // # Models
 //
-// A model is any value that holds layers. [Parameters], [Load], [Save], [Cast], [SetLayout], [Move], [Freeze], [Fold], [Close]
+// A model is any value that holds layers. [Parameters], [Load], [Save], [Cast], [SetLayout], [Move], [Prefold], [Fold], [Close]
 // and the optimizers all find them through pointers, interfaces, structs, slices, arrays and maps.
 // A parameter's key is its path, joined with dots:
 //

@@ -45,9 +45,9 @@ func TestFoldFreesBatchNormsAndSparesSharedLayers(t *testing.T) {
 		randomize(t, q, net)
 		x := tensor.Randn(q, tensor.Float32, 1, 2, 4, 3)
 		want, before := net.Forward(q, x), q.Device().Stats().Tensors
-		require.NoError(t, nn.Freeze(q, net))
+		require.NoError(t, nn.Prefold(q, net))
 		require.NoError(t, nn.Fold(q, net))
-		assert.Equal(t, before-3+1+2, q.Device().Stats().Tensors, "one batch norm gone, a new bias, and the shared pair's frozen fold")
+		assert.Equal(t, before-3+1+2, q.Device().Stats().Tensors, "one batch norm gone, a new bias, and the shared pair's cached fold")
 		assert.InDeltaSlice(t, values(t, q, want), values(t, q, net.Forward(q, x)), 1e-5)
 
 		var names []string

@@ -134,7 +134,7 @@ func replace(q cudnn.Queue, m any, convert func(sc *cudnn.Scope, t *tensor.Tenso
 	})
 }
 
-// Close frees a model's parameters, their gradients, and what [Freeze] computed. It calls no Close method of the model's.
+// Close frees a model's parameters, their gradients, and what [Prefold] computed. It calls no Close method of the model's.
 func Close(m any) error {
 	found, err := model.Walk(m)
 	if err != nil {

@@ -13,19 +13,19 @@ type PadMode uint8
 
 // The modes, with what they put before 1 2 3 4.
 const (
-	Constant  PadMode = iota // v v
-	Reflect                  // 3 2
-	Replicate                // 1 1
-	Circular                 // 3 4
+	PadConstant  PadMode = iota // v v
+	PadReflect                  // 3 2
+	PadReplicate                // 1 1
+	PadCircular                 // 3 4
 )
 
 // Padding is the geometry of a [Pad]. Each list has one value for all spatial axes, or one for each.
-// They are in the order of the axes, where PyTorch's pad starts from the last. In the Constant mode a negative amount crops.
+// They are in the order of the axes, where PyTorch's pad starts from the last. With PadConstant a negative amount crops.
 type Padding struct {
 	Before []int // by default 0
 	After  []int // by default the same as Before
 	Mode   PadMode
-	Value  float64 // for the Constant mode
+	Value  float64 // for PadConstant
 }
 
 // Pad extends the spatial axes of x, which is N, C and one to three of them.
@@ -33,27 +33,27 @@ func Pad(q cudnn.Queue, x *tensor.Tensor, p Padding) *tensor.Tensor { return Pad
 
 // PadLayer returns [Pad] as a layer.
 func PadLayer(p Padding) *Op {
-	if p.Mode == Constant || p.Mode > Circular {
+	if p.Mode == PadConstant || p.Mode > PadCircular {
 		return &Op{rule: framing{p}}
 	}
-	return &Op{rule: sliding{"pad", op.Resample, [...]op.Fn{Reflect: op.Reflect, Replicate: op.Replicate, Circular: op.Circular}[p.Mode], p}}
+	return &Op{rule: sliding{"pad", op.Resample, [...]op.Fn{PadReflect: op.Reflect, PadReplicate: op.Replicate, PadCircular: op.Circular}[p.Mode], p}}
 }
 
 func (p Padding) plan(c *core.Call, x *op.Desc) op.Desc {
 	n, shape, least := spatial(c, x), x.Shape, 0
 	switch {
-	case p.Mode == Constant:
+	case p.Mode == PadConstant:
 		least = -maxSetting
-	case p.Mode > Circular:
-		c.Failf(errs.ErrArgument, "mode %d does not exist: use nn.Constant, nn.Reflect, nn.Replicate or nn.Circular", p.Mode)
+	case p.Mode > PadCircular:
+		c.Failf(errs.ErrArgument, "mode %d does not exist: use nn.PadConstant, nn.PadReflect, nn.PadReplicate or nn.PadCircular", p.Mode)
 	case p.Value != 0:
-		c.Failf(errs.ErrArgument, "the value is %g, but only the mode nn.Constant has one", p.Value)
+		c.Failf(errs.ErrArgument, "the value is %g, but only the mode nn.PadConstant has one", p.Value)
 	}
 	c.Pad = perAxis(c, "the padding before", p.Before, n, least, [3]int{})
 	c.PadEnd = perAxis(c, "the padding after", p.After, n, least, c.Pad)
 	for axis := 2; axis < x.Rank && c.OK(); axis++ {
 		in, before, after := x.Shape[axis], c.Pad[axis+1-n], c.PadEnd[axis+1-n]
-		most := [...]int{Constant: maxSetting, Reflect: in - 1, Replicate: maxSetting, Circular: in}[p.Mode]
+		most := [...]int{PadConstant: maxSetting, PadReflect: in - 1, PadReplicate: maxSetting, PadCircular: in}[p.Mode]
 		if max(before, after) > most {
 			c.Failf(errs.ErrShape, "the padding is %d and %d on axis %d, but in this mode input %v allows at most %d", before, after, axis, x.Dims(), most)
 		}

@@ -11,7 +11,7 @@ import (
 
 // Sequential runs layers one after another. They have the keys 0, 1 and so on, unless they are [Named].
 //
-// Forward folds a batch norm into the convolution before it (see [Freeze]), and Train keeps the two apart. Both fuse
+// Forward folds a batch norm into the convolution before it (see [Prefold]), and Train keeps the two apart. Both fuse
 // a ReLU with the convolution, batch norm or [Residual] before it, also across nested Sequentials. They apply other
 // activations in place, and free each intermediate after its last use. They never change or free their input.
 //
@@ -20,8 +20,8 @@ type Sequential struct {
 	Name   string
 	Layers []Layer `nn:",inline"`
 
-	folds model.Cache // after Freeze: a *fold for each pair whose batch norm is in Layers
-	// replayed is set from the capture of a Train until Freeze: replays change weights between operations, unseen.
+	folds model.Cache // after Prefold: a *fold for each pair whose batch norm is in Layers
+	// replayed is set from the capture of a Train until Prefold: replays change weights between operations, unseen.
 	replayed atomic.Bool
 }
 

@@ -194,7 +194,7 @@ func TestBottleneckRunsNoNeedlessOperation(t *testing.T) {
 		require.NoError(t, f())
 		return s.Device().Stats().Operations - before
 	}
-	require.NoError(t, nn.Freeze(q, net))
+	require.NoError(t, nn.Prefold(q, net))
 	assert.EqualValues(t, 6, count(func() error { return net.Forward(q, x).Err() }), "one for each convolution")
 
 	takeGradients(t, q, net) // makes them
@@ -212,7 +212,7 @@ func TestForwardHoldsTwoIntermediatesAtMost(t *testing.T) {
 	for range 5 {
 		net.Layers = append(net.Layers, nn.NewSequential(must(conv.NewConv1d(s, 4, 4, 1)), must(batchnorm.New(s, 4)), nn.GELULayer(), must(nn.NewDropout(s, 0.5))))
 	}
-	require.NoError(t, nn.Freeze(s, net))
+	require.NoError(t, nn.Prefold(s, net))
 	x := tensor.New(s, tensor.Float32, 1, 4, 1024)
 	before := s.Device().Stats().InUse
 	s.Device().ResetPeaks()

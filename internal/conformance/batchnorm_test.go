@@ -154,7 +154,7 @@ func TestFoldEqualsTheTwoLayers(t *testing.T) {
 			require.NoError(t, err)
 			assertClose(t, q, want, half.Forward(q, tensor.Cast(q, x, tensor.Float16)), f.name+" in float16")
 			if c.Bias != nil {
-				require.NoError(t, batchnorm.FoldInto(q, c.Weight.Value(), c.Bias.Value(), c, bn))
+				require.NoError(t, batchnorm.FoldTo(q, c.Weight.Value(), c.Bias.Value(), c, bn))
 				assert.Equal(t, fetch(t, q, folded.Weight.Value()), fetch(t, q, c.Weight.Value()), f.name)
 				assert.Equal(t, fetch(t, q, folded.Bias.Value()), fetch(t, q, c.Bias.Value()), f.name)
 			}

@@ -89,7 +89,7 @@ func TestNetworkMatchesPyTorch(t *testing.T) {
 		x := a["x"].on(q, dtype, layout)
 		chain := 3 * tolerance(dtype) // the errors of nine convolutions in a row add like a random walk
 		assertWithin(t, q, a["inferred"], net.Forward(q, x), chain, "inference")
-		require.NoError(t, nn.Freeze(q, net))
+		require.NoError(t, nn.Prefold(q, net))
 		assertWithin(t, q, a["inferred"], net.Forward(q, x), chain, "frozen inference")
 
 		y, saved := net.Train(q, x)
@@ -117,7 +117,7 @@ func TestFrozenNetworkFollowsItsWeights(t *testing.T) {
 	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
 		q, net := s.Scope(), fixtureNetwork(s)
 		x := f.arrays["x"].on(q, tensor.Float32, tensor.ChannelsFirst)
-		require.NoError(t, nn.Freeze(q, net))
+		require.NoError(t, nn.Prefold(q, net))
 		var y *tensor.Tensor
 		g, err := s.Capture("net", func(sc *cudnn.Scope) error { y = net.Forward(sc, x); return y.Err() })
 		require.NoError(t, err)

@@ -14,13 +14,13 @@ import (
 	"github.com/safednn/safednn/tensor"
 )
 
-// Freeze makes every [Sequential] of a model fold its batch norms once, and not in each Forward.
-// It keeps the original weights too, unlike [Fold], and has nothing to do with [tensor.Parameter.Frozen].
+// Prefold makes every [Sequential] of a model fold its batch norms once, and not in each Forward.
+// Unlike [Fold] it keeps the original weights too, so the model can still be trained, loaded and saved.
 //
 // Forward still notices when training, [Cast] or any other operation has changed a parameter, and folds again.
-// A captured graph cannot: it gets new weights from [Load], from a checkpoint, or from another call of Freeze,
-// which all fold in place. Call Freeze again too after writing to parameters from outside this module.
-func Freeze(q cudnn.Queue, m any) error {
+// A captured graph cannot: it gets new weights from [Load], from a checkpoint, or from another call of Prefold,
+// which all fold in place. Call Prefold again too after writing to parameters from outside this module.
+func Prefold(q cudnn.Queue, m any) error {
 	found, err := model.Walk(m)
 	if err != nil {
 		return err
@@ -39,7 +39,7 @@ func Freeze(q cudnn.Queue, m any) error {
 	})
 }
 
-// Fold is [Freeze] for good, in half the memory: it writes the folded weights over the convolutions' own, and takes the
+// Fold is [Prefold] for good, in half the memory: it writes the folded weights over the convolutions' own, and takes the
 // batch norms out of their Sequentials. The model then no longer has their keys, so load it first. A pair with a shared
 // parameter is left as it is. No other goroutine may use the model meanwhile, nor may a graph that was captured before.
 func Fold(q cudnn.Queue, m any) error {
@@ -60,7 +60,7 @@ func Fold(q cudnn.Queue, m any) error {
 		call := core.Begin(lasting(q), op.External, "fold", c.Name)
 		call.Hold("weight", raw(w), false)
 		bias := public(call.Yield(call.New(op.Bias, op.Dense(w.DType(), op.ChannelsFirst, norm.RunningMean.Value().Len()))))
-		if err := cmp.Or(bias.Err(), batchnorm.FoldInto(lasting(q), w, bias, c, norm)); err != nil {
+		if err := cmp.Or(bias.Err(), batchnorm.FoldTo(lasting(q), w, bias, c, norm)); err != nil {
 			bias.Free()
 			return err
 		}
@@ -114,9 +114,9 @@ func capturing(q cudnn.Queue) bool {
 // folded runs a step that has a convolution and a batch norm.
 func (s *step) folded(q cudnn.Queue, x, residual *tensor.Tensor) *tensor.Tensor {
 	cached, _ := s.home.folds.Load(pair{s.conv, s.norm})
-	f, frozen := cached.(*fold)
+	f, prefolded := cached.(*fold)
 	where := q
-	if frozen && (!capturing(q) || !s.home.replayed.Load()) {
+	if prefolded && (!capturing(q) || !s.home.replayed.Load()) {
 		where = lasting(q)
 	} else {
 		f = &fold{pair: pair{s.conv, s.norm}}
@@ -172,7 +172,7 @@ func (f *fold) layer(q cudnn.Queue, again bool) (*conv.Layer, error) {
 				return nil, err
 			}
 		}
-		if err := batchnorm.FoldInto(q, f.weight.Value(), f.bias.Value(), f.conv, f.norm); err != nil {
+		if err := batchnorm.FoldTo(q, f.weight.Value(), f.bias.Value(), f.conv, f.norm); err != nil {
 			return nil, err
 		}
 		f.from = now
