@@ -33,7 +33,7 @@ func convTargets() []op.Key {
 		k.Fn = op.ReLU
 		keys = append(keys, k)
 	}
-	return keys
+	return append(keys, pointwiseLayers(128, 1)...)
 }
 
 // BenchmarkConvVariants reports the GPU's time for each variant, replayed in a graph with warm caches.

@@ -43,7 +43,7 @@ func (c *fixedConv) variants() []Variant {
 	if c.key.Kind == op.ConvWeight {
 		return c.thinWeight()
 	}
-	variants := slices.Concat(c.dot(), c.stem(), c.mma(), c.thin())
+	variants := slices.Concat(c.dot(), c.stem(), c.mma(), c.pointwise(), c.thin())
 	return variants[:min(len(variants), maxConvVariants)]
 }
 
@@ -85,6 +85,14 @@ func (c *fixedConv) positions() int { return c.out.Len() / c.out.Shape[1] }
 
 func (c *fixedConv) taps() int { return c.filter.Shape[2] * c.filter.Shape[3] * c.filter.Shape[4] }
 
+// addend describes what is added to the output, and is like the output if nothing is.
+func (c *fixedConv) addend() op.Desc {
+	if d := &c.key.Operands[convAddend(&c.key)]; d.Present() {
+		return d.Volume()
+	}
+	return c.out
+}
+
 // extent returns how many inputs along a spatial axis some neighbouring outputs meet through some neighbouring taps.
 func (c *fixedConv) extent(axis, outputs, taps int) int {
 	return (outputs-1)*c.key.Stride[axis] + (taps-1)*c.key.Dilation[axis] + 1
@@ -92,14 +100,12 @@ func (c *fixedConv) extent(axis, outputs, taps int) int {
 
 // variant launches safednn_conv_KERNEL from conv_KERNEL.cu, with the tuning beside the macros of conv_fixed.cuh.
 // If the tuning has SLICES, the kernel writes that many partial weight gradients, and a second one sums them.
+// SHARED is the bytes of dynamic shared memory.
 func (c *fixedConv) variant(kernel, label string, grid dim, threads int, tuning defines) Variant {
 	name := fmt.Sprintf("%s kernel %s", strings.ReplaceAll(kernel, "_", " "), label)
 	return Variant{Name: name, Build: func() (Lowered, error) {
 		k, b := &c.key, c.newBuilder(name)
-		addend, residual := convAddend(k), c.out
-		if k.Operands[addend].Present() {
-			residual = k.Operands[addend].Volume()
-		}
+		addend, residual := convAddend(k), c.addend()
 		bias := op.Dense(c.out.DType, op.ChannelsFirst, 1, c.out.Shape[1], 1, 1, 1)
 		bias.Align = k.Operands[op.Bias].Align
 		macros := defines{
@@ -113,7 +119,8 @@ func (c *fixedConv) variant(kernel, label string, grid dim, threads int, tuning 
 		if sliced {
 			partial = b.reserveSlices(k, parts)
 		}
-		b.launch(launch{file: "conv_" + kernel + ".cu", name: "safednn_conv_" + kernel, defines: macros, grid: grid, block: dim{threads}},
+		shared, _ := tuning["SHARED"].(int)
+		b.launch(launch{file: "conv_" + kernel + ".cu", name: "safednn_conv_" + kernel, defines: macros, grid: grid, block: dim{threads}, shared: shared},
 			c.inSlot, offset(operand(op.W), c.filterStart*c.filter.DType.Size()), op.Bias, addend, c.outSlot, partial)
 		if sliced {
 			b.sumSlices(k, partial, parts)

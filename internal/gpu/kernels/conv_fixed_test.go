@@ -37,6 +37,10 @@ var convFamilies = []struct {
 		dtypes: halfTypes, groups: []int{1}, channels: []int{8, 24, 64}, filters: []int{8, 48, 64}, batches: []int{1, 2},
 		sizes: [][]int{{3}, {7, 7}, {9, 13}, {2, 3, 4}}, layouts: append(slices.Repeat(channelsLast, 3), op.ChannelsFirst), unaligned: true,
 	}},
+	{"pointwise", (*fixedConv).pointwise, convKinds[:2], convDraw{
+		dtypes: halfTypes, groups: []int{1}, channels: []int{8, 24, 64, 96, 136}, filters: []int{8, 48, 64, 160}, batches: []int{1, 3},
+		sizes: [][]int{{700}, {16, 16}, {13, 21}, {3, 5, 9}}, layouts: channelsLast, unaligned: true, oneTap: true,
+	}},
 	{"stem", (*fixedConv).stem, convKinds[:2], convDraw{
 		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 4, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
 		sizes: [][]int{{40}, {11, 19}, {18, 32}, {2, 5, 9}}, layouts: bothLayouts, unaligned: true,
@@ -50,7 +54,7 @@ var thinConv = convDraw{
 
 // offered returns a family's variants for a GPU of some size. A small one makes small problems loop like large ones.
 func offered(k *op.Key, multiprocessors int, l *Library, offer func(*fixedConv) []Variant) []Variant {
-	sized := &Library{info: driver.Info{Capability: 90, Multiprocessors: multiprocessors}}
+	sized := &Library{info: driver.Info{Capability: 90, Multiprocessors: multiprocessors, SharedMemory: 99 << 10}}
 	c := sized.newFixedConv(k)
 	if c == nil {
 		return nil
@@ -64,7 +68,7 @@ func offered(k *op.Key, multiprocessors int, l *Library, offer func(*fixedConv) 
 func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) Variant) {
 	c.lower = func(l *Library, k *op.Key) (Lowered, error) {
 		v := variant(l)
-		if l.info.Capability < 80 && (strings.HasPrefix(v.Name, "mma") || strings.HasPrefix(v.Name, "stem")) {
+		if l.info.Capability < 80 && slices.Contains([]string{"mma", "pointwise", "stem"}, strings.Fields(v.Name)[0]) {
 			return l.Lower(k)
 		}
 		return v.Build()
@@ -129,6 +133,34 @@ func TestConvVariantsOfTargetLayers(t *testing.T) {
 		require.NotEmpty(t, variants, convName(&k))
 		for i, v := range variants {
 			checkVariant(t, convName(&k)+","+v.Name, testCase{key: k}, func(l *Library) Variant { return offered(&k, 132, l, (*fixedConv).variants)[i] })
+		}
+	}
+}
+
+// pointwiseLayers returns ResNet-50's layers of one tap that bandwidth bounds, and two of their data gradients.
+func pointwiseLayers(batch, shrink int) []op.Key {
+	var keys []op.Key
+	for _, l := range [][4]int{ // channels, size, filters, and whether there is a residual
+		{64, 56, 256, 1}, {128, 28, 512, 1}, {256, 14, 1024, 1}, {64, 56, 256}, {64, 56, 64}, {256, 56, 64}, {256, 56, 128}, {512, 28, 128},
+	} {
+		k := withBias(imageConv(batch, l[0], l[1]/shrink, l[2], 1, 1).key(op.ConvForward), l[3] == 1)
+		k.Fn = op.ReLU
+		keys = append(keys, k)
+	}
+	accumulated := imageConv(batch, 256, 56/shrink, 64, 1, 1).key(op.ConvData)
+	accumulated.Set(op.Accumulate, true)
+	return append(keys, imageConv(batch, 64, 56/shrink, 256, 1, 1).key(op.ConvData), accumulated)
+}
+
+func TestConvPointwiseOfTargetLayers(t *testing.T) {
+	for _, k := range pointwiseLayers(3, 2) {
+		multiprocessors := ceilDiv(k.Operands[op.Y].Shape[1], 256)
+		variants := offered(&k, multiprocessors, nil, (*fixedConv).pointwise)
+		require.NotEmpty(t, variants, convName(&k))
+		for i, v := range variants {
+			checkVariant(t, convName(&k)+","+v.Name, testCase{key: k}, func(l *Library) Variant {
+				return offered(&k, multiprocessors, l, (*fixedConv).pointwise)[i]
+			})
 		}
 	}
 }

@@ -84,3 +84,11 @@ func TestConvOverTwoBillionElements(t *testing.T) {
 func TestConvStemOfLargeBatch(t *testing.T) {
 	judgeLarge(t, withBias(imageConv(128, 3, 224, 64, 7, 2).key(op.ConvForward), false))
 }
+
+func TestConvPointwiseOfLargeBatch(t *testing.T) {
+	for _, k := range pointwiseLayers(127, 1) {
+		if !k.Has(op.Accumulate) { // judgeLarge poisons the output
+			t.Run(convName(&k), func(t *testing.T) { judgeLarge(t, k) })
+		}
+	}
+}

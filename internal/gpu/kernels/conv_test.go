@@ -52,7 +52,7 @@ type convDraw struct {
 	batches                   []int
 	sizes                     [][]int // of Y's spatial axes
 	layouts                   []op.Layout
-	unaligned                 bool
+	unaligned, oneTap         bool
 }
 
 func oneOf[T any](r *rand.Rand, values ...T) T { return values[r.IntN(len(values))] }
@@ -66,6 +66,9 @@ func (d *convDraw) draw(r *rand.Rand, kind op.Kind) testCase {
 	for i, size := range sizes {
 		axis := i + 3 - len(sizes)
 		taps, stride, dilation, pad := oneOf(r, 1, 2, 3, 3, 5), oneOf(r, 1, 1, 1, 2, 3), oneOf(r, 1, 1, 2), oneOf(r, 0, 1, 1, 2, 6)
+		if d.oneTap {
+			taps = 1
+		}
 		k.Kernel[axis], k.Stride[axis], k.Dilation[axis], k.Pad[axis], k.PadEnd[axis] = taps, stride, dilation, pad, pad
 		x = append(x, max((size-1)*stride+(taps-1)*dilation+1-2*pad+oneOf(r, 0, 0, 0, -2, 1, 4), 2))
 		w = append(w, taps)

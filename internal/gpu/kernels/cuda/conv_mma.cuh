@@ -23,3 +23,11 @@ DEVICE void multiply(float (&sum)[4], const uint32* upper, const uint32* lower, 
 
 // lane_sum returns one of a lane's channels, in its upper (0) or lower (1) row.
 DEVICE float lane_sum(const float (&sum)[TILE_N][4], int half, int channel) { return sum[channel / 2][2 * half + channel % 2]; }
+
+// store_activation stores the activation of a lane's channels. Rounding first changes nothing, and lets it work on pairs.
+DEVICE void store_activation(T* to, const Pack<T, LANE_CHANNELS>& channels) {
+  auto pairs = reinterpret<Pack<uint32, TILE_N>>(channels);
+#pragma unroll
+  for (int n = 0; RELU && n < TILE_N; n++) pairs.v[n] = IsBFloat<T>::value ? max_bfloat_pair(pairs.v[n], 0) : max_half_pair(pairs.v[n], 0);
+  store_pack((decltype(pairs)*)to, pairs);
+}

@@ -59,3 +59,22 @@ __device__ __forceinline__ void mma_16x8x16(float (&c)[4], unsigned a0, unsigned
   }
 #undef MMA
 }
+
+// copy_async starts to copy 16 aligned bytes from global to shared memory, or to write zeros unless valid. It needs sm_80.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0) : "memory");
+}
+
+// commit_copies makes a group, which may be empty, of the copies that the thread has started since its last group.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// await_copies waits for all but the thread's latest PENDING groups.
+template <int PENDING> __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// load_matrices reads a0 to a3 of mma_16x8x16 from shared memory, across a whole warp. Each lane gives the aligned
+// address of eight elements: those of row lane%16 from column 8*(lane/16).
+__device__ __forceinline__ void load_matrices(unsigned (&a)[4], const void* from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"((unsigned)__cvta_generic_to_shared(from)) : "memory");
+}
