@@ -168,7 +168,7 @@ func TestLayerBackwardMisuse(t *testing.T) {
 
 	var missing *conv.Layer
 	y, saved = missing.Train(q, x)
-	refused(t, y.Err(), cudnn.ErrArgument, "weight is nil")
+	refused(t, y.Err(), cudnn.ErrArgument, "the layer is nil")
 	assert.Same(t, y.Err(), missing.BackwardInto(q, saved, x, nil))
 	assert.NoError(t, missing.Close())
 }

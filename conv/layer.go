@@ -5,6 +5,7 @@ import (
 
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/core"
+	"github.com/safednn/safednn/internal/errs"
 	"github.com/safednn/safednn/internal/layer"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/tensor"
@@ -51,6 +52,11 @@ func (l *Layer) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
 // ForwardAdd is [Layer.Forward] with residual, unless it is nil, added before the ReLU.
 func (l *Layer) ForwardAdd(q cudnn.Queue, x, residual *tensor.Tensor) *tensor.Tensor {
 	cfg, w := l.parts()
+	if w == nil {
+		c := cfg.begin(q, op.ConvForward, w)
+		c.Failf(errs.ErrArgument, "the layer is nil or zero: make it with a constructor such as conv.NewConv2d, and check the error")
+		return (*tensor.Tensor)(c.Yield(nil))
+	}
 	cfg.Residual = residual
 	c, out := cfg.forward(q, x, w)
 	return (*tensor.Tensor)(c.Result(c.New(out, cfg.check(c))))

@@ -65,6 +65,7 @@ func (l *Embedding) Close() error { return Close(orZero(l)) }
 // begin describes the output.
 func (l *Embedding) begin(q cudnn.Queue, x *tensor.Tensor) (*core.Call, op.Desc) {
 	c := core.Begin(q, op.Embedding, "embedding", l.Name)
+	made(c, l.Weight, "NewEmbedding")
 	index, w := integer(c, x), float(c, op.W, l.Weight.Value())
 	if c.OK() && w.Rank != 2 {
 		c.Failf(errs.ErrShape, "weight %v must be [rows width]", w.Dims())

@@ -12,6 +12,9 @@ import (
 )
 
 // Layer is a step of a network with one input. The layers of packages conv and batchnorm are Layers too.
+//
+// A container frees a layer's input, or writes over it, after its last use. To keep it for longer than
+// Backward, copy it to a tensor of your own.
 type Layer interface {
 	// Forward is inference. It may return x itself, or a view of it.
 	Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor
@@ -147,6 +150,13 @@ func orZero[L any](l *L) *L {
 		return new(L)
 	}
 	return l
+}
+
+// made fails the call for a layer that has not come from its constructor, and so lacks the parameter p.
+func made(c *core.Call, p *tensor.Parameter, constructor string) {
+	if p == nil {
+		c.Failf(errs.ErrArgument, "the layer is nil or zero: make it with nn.%s, and check the error", constructor)
+	}
 }
 
 // Op is an operator without parameters, as a [Layer]. Functions such as [ReLULayer] and [MaxPoolLayer] make one.

@@ -59,6 +59,7 @@ func (l *Linear) Close() error { return Close(orZero(l)) }
 // check begins a call that only validates, so that errors have the caller's shapes. It describes the output.
 func (l *Linear) check(q cudnn.Queue, x *tensor.Tensor) (*core.Call, op.Desc) {
 	c := core.Begin(q, op.External, "linear", l.Name)
+	made(c, l.Weight, "NewLinear")
 	in, w := float(c, op.X, x), c.Use(op.W, raw(l.Weight.Value()))
 	switch {
 	case !c.OK():
