@@ -22,15 +22,19 @@
 //
 // A model is any value that holds layers. [Parameters], [Load], [Save], [Cast], [SetLayout], [Move], [Prefold], [Fold], [Close]
 // and the optimizers all find them through pointers, interfaces, structs, slices, arrays and maps.
-// A parameter's key is its path, joined with dots:
+// A parameter's key is its path in snake case, joined with dots:
 //
 //	Conv1  *conv.Layer                     conv1.weight
 //	BN1    *batchnorm.Layer                bn1.running_mean
+//	TokEmb *nn.Embedding                   tok_emb.weight
+//	Gain   *tensor.Parameter               gain; a *tensor.Tensor is left out
 //	Blocks []*Block                        blocks.0.conv1.weight
 //	Heads  map[string]*nn.Linear           heads.age.bias
 //	Head   *nn.Linear `nn:"fc"`            fc.weight
 //	Trunk  *nn.Sequential `nn:",inline"`   0.weight, as for an embedded field
 //	Parent *Model `nn:"-"`                 left out
+//
+// The tag `nn:",checkpoint"` puts a field in an optimizer's checkpoints, but not in the state_dict.
 //
 // A shared parameter is listed and trained once, and saved under each of its keys. A layer that only an unexported
 // field holds is an error, as it would never be moved or trained. A layer with no name gets its path as one,

@@ -67,3 +67,46 @@ func ExampleForwardTo() {
 	fmt.Println(tensor.ToSlice[float32](context.Background(), s, x))
 	// Output: [0 2 6] <nil>
 }
+
+// gain multiplies its input by a trained value.
+type gain struct{ Factor *tensor.Parameter }
+
+func (l *gain) Forward(q cudnn.Queue, x *tensor.Tensor) *tensor.Tensor {
+	return nn.Mul(q, x, l.Factor.Value())
+}
+
+func (l *gain) Train(q cudnn.Queue, x *tensor.Tensor) (*tensor.Tensor, tensor.Saved) {
+	return l.Forward(q, x), tensor.Saved{Layer: l, Tensors: []*tensor.Tensor{x}}
+}
+
+func (l *gain) Backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *tensor.Tensor {
+	dx, dfactor := nn.MulBackward(q, dy, saved.Tensors[0], l.Factor.Value())
+	if grad := l.Factor.EnsureGrad(q); grad != nil {
+		if err := nn.ArithmeticTo(q, grad, nn.Plus, grad, dfactor); err != nil {
+			return tensor.Failed(q, err)
+		}
+	}
+	return dx
+}
+
+// A layer of your own, the type gain in this file, trains inside a Sequential.
+func ExampleLayer() {
+	dev := must(cudnn.Open("cpu"))
+	defer dev.Close() //nolint:errcheck // the example is ending
+	s := must(dev.NewStream())
+	net := nn.NewSequential(nn.ReLULayer(), &gain{tensor.NewParameter(tensor.FromSlice(s, []float32{2}))})
+
+	y, saved := net.Train(s, tensor.FromSlice(s, []float32{-1, 3, 4}))
+	fmt.Println(y)
+	fmt.Println(net.Backward(s, saved, tensor.FromSlice(s, []float32{1, 1, 1})))
+	for _, p := range must(nn.Parameters(net)) {
+		fmt.Println(p.Name, p.Grad())
+	}
+	// Output:
+	// float32 [3] on cpu
+	// [0 6 8]
+	// float32 [3] on cpu
+	// [0 2 2]
+	// 1.factor float32 [1] on cpu
+	// [7]
+}

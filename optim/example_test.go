@@ -34,7 +34,8 @@ func Example() {
 		sc := s.Scope()
 		y, saved := line.Train(sc, x)
 		_, grad := nn.MSE(sc, y, target)
-		check(cmp.Or(sgd.ZeroGrad(sc), line.Backward(sc, saved, grad).Err(), sgd.Step(sc), sc.Close()))
+		check(cmp.Or(sgd.ZeroGrad(sc), line.Backward(sc, saved, grad).Err()))
+		check(cmp.Or(sgd.Step(sc), sc.Close()))
 	}
 
 	y, err := tensor.ToSlice[float32](context.Background(), s, line.Forward(s, tensor.FromSlice(s, []float32{10}, 1, 1)))

@@ -76,7 +76,10 @@ func run(ctx context.Context, device, size string, steps int, stdout io.Writer) 
 		noisy := nn.Add(sc, clean, nn.Scale(sc, tensor.Randn(sc, tensor.Float32, seed, 1, 1, d, h, w), noise))
 		y, saved := net.Train(sc, noisy)
 		loss, grad := nn.MSE(sc, y, clean)
-		if err := cmp.Or(ctx.Err(), adam.ZeroGrad(sc), net.BackwardInto(sc, saved, grad, nil), adam.Step(sc)); err != nil {
+		if err := cmp.Or(ctx.Err(), adam.ZeroGrad(sc), net.BackwardInto(sc, saved, grad, nil)); err != nil {
+			return nil, err
+		}
+		if err := adam.Step(sc); err != nil {
 			return nil, err
 		}
 		return tensor.ToSlice[float32](ctx, sc, loss)
