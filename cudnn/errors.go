@@ -34,16 +34,19 @@ type (
 	//	Case                    JSON for "safednn replay"
 	Error = errs.Error
 
-	// ConvolutionParams is everything that was passed to a convolution.
+	// ConvolutionParams is everything that was passed to a convolution: Pass, Transposed, DType, Padding, PaddingEnd,
+	// OutputPadding, Stride, Dilation, Groups, ReLU, Accumulate, Deterministic, TF32 and Operands.
 	ConvolutionParams = errs.ConvolutionParams
-	// BatchNormParams is everything that was passed to a batch norm.
+	// BatchNormParams is everything that was passed to a batch norm: Pass, DType, Training, Eps, Momentum, ReLU and Operands.
 	BatchNormParams = errs.BatchNormParams
-	// Operand is one tensor of a failed call: its role, dtype, shape, strides, device and address.
+	// Operand is one tensor of a failed call: its Name, such as "input", DType, Shape, Strides, Device and Address.
 	Operand = errs.Operand
-	// Shortage is the bytes wanted, held and free when memory ran out.
+	// Shortage is the bytes Wanted, Held and Free when memory ran out.
 	Shortage = errs.Shortage
-	// Fault lists the Suspects of a GPU fault, whether the only one is Certain, and the call that Noticed.
+	// Fault describes a GPU fault: its Device, the Suspects, whether the only one is Certain or else the Doubt,
+	// whether the driver blames the Hardware, the call that Noticed, and those that finished just Before.
 	Fault = errs.Fault
-	// Operation is one call in a [Fault]: its name, line, parameters, plan and kernels.
+	// Operation is one call in a [Fault]: its Stream and Number there, its Graph if any, its GPU Kernels,
+	// and Op, Name, Site, Plan, Params and Case as in an [Error].
 	Operation = errs.Operation
 )

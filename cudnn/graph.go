@@ -24,7 +24,8 @@ func Markers(on bool) CaptureOption {
 //
 // A replay reads and writes the same tensors each time. Make the inputs before the capture and fill them before each
 // launch; results that f leaves in the scope last until the graph is closed. Waits, and copies to or from Go memory,
-// cannot be captured. The stream itself, and all others, stay usable meanwhile.
+// cannot be captured. The stream itself, and all others, stay usable meanwhile: a call that f makes on s, and not on
+// the scope, runs at once and is no part of the graph.
 func (s *Stream) Capture(name string, f func(*Scope) error, opts ...CaptureOption) (*Graph, error) {
 	if f == nil {
 		return nil, errs.New(errs.ErrArgument, "capture %q: the function is nil", name)
