@@ -43,7 +43,7 @@ func (c *fixedConv) variants() []Variant {
 	if c.key.Kind == op.ConvWeight {
 		return c.thinWeight()
 	}
-	variants := slices.Concat(c.dot(), c.stem(), c.mma(), c.pointwise(), c.thin())
+	variants := slices.Concat(c.dot(), c.packedStem(), c.stem(), c.mma(), c.pointwise(), c.thin())
 	return variants[:min(len(variants), maxConvVariants)]
 }
 

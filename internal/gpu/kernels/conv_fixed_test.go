@@ -3,6 +3,7 @@ package kernels
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -45,6 +46,10 @@ var convFamilies = []struct {
 		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 4, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
 		sizes: [][]int{{40}, {11, 19}, {18, 32}, {2, 5, 9}}, layouts: bothLayouts, unaligned: true,
 	}},
+	{"stem_packed", (*fixedConv).packedStem, convKinds[:2], convDraw{
+		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 2, 3, 3, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
+		sizes: [][]int{{600}, {11, 19}, {18, 32}, {2, 17, 9}}, layouts: append(slices.Repeat(channelsLast, 3), op.ChannelsFirst), unaligned: true,
+	}},
 }
 
 var thinConv = convDraw{
@@ -82,6 +87,15 @@ func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) 
 		got.requireNear(want)
 	}
 	check(t, name, c)
+}
+
+// checkOffered checks every variant that a family offers, of which there must be some.
+func checkOffered(t *testing.T, c testCase, multiprocessors int, offer func(*fixedConv) []Variant) {
+	variants := offered(&c.key, multiprocessors, nil, offer)
+	require.NotEmpty(t, variants, convName(&c.key))
+	for i, v := range variants {
+		checkVariant(t, convName(&c.key)+","+v.Name, c, func(l *Library) Variant { return offered(&c.key, multiprocessors, l, offer)[i] })
+	}
 }
 
 func TestConvVariants(t *testing.T) {
@@ -129,11 +143,7 @@ func TestConvVariantsOfTargetLayers(t *testing.T) {
 		convShape{op.Float16, op.ChannelsFirst, []int{1, 64, 8, 8}, []int{64, 64, 1, 1}, 1, 0}.key(op.ConvForward),
 		linearConv(op.BFloat16, 1, 2048, 40), linearConv(op.Float32, 5, 300, 4400))
 	for _, k := range keys {
-		variants := (&Library{info: driver.Info{Capability: 90, Multiprocessors: 132}}).Specialized(&k)
-		require.NotEmpty(t, variants, convName(&k))
-		for i, v := range variants {
-			checkVariant(t, convName(&k)+","+v.Name, testCase{key: k}, func(l *Library) Variant { return offered(&k, 132, l, (*fixedConv).variants)[i] })
-		}
+		checkOffered(t, testCase{key: k}, 132, (*fixedConv).variants)
 	}
 }
 
@@ -154,13 +164,21 @@ func pointwiseLayers(batch, shrink int) []op.Key {
 
 func TestConvPointwiseOfTargetLayers(t *testing.T) {
 	for _, k := range pointwiseLayers(3, 2) {
-		multiprocessors := ceilDiv(k.Operands[op.Y].Shape[1], 256)
-		variants := offered(&k, multiprocessors, nil, (*fixedConv).pointwise)
-		require.NotEmpty(t, variants, convName(&k))
-		for i, v := range variants {
-			checkVariant(t, convName(&k)+","+v.Name, testCase{key: k}, func(l *Library) Variant {
-				return offered(&k, multiprocessors, l, (*fixedConv).pointwise)[i]
-			})
-		}
+		checkOffered(t, testCase{key: k}, ceilDiv(k.Operands[op.Y].Shape[1], 256), (*fixedConv).pointwise)
+	}
+}
+
+// The packed stem reads elements beside each window, which must not reach its output.
+func TestConvPackedStemConfinesNaN(t *testing.T) {
+	for _, s := range []convShape{imageConv(2, 3, 72, 64, 7, 2), imageConv(2, 3, 48, 32, 3, 2), imageConv(2, 3, 48, 8, 5, 2)} {
+		k := withBias(s.key(op.ConvForward), false)
+		k.Fn = op.ReLU
+		checkOffered(t, testCase{key: k, prepare: func(f *fixture) {
+			x := f.values(op.X)
+			for i := 0; i < len(x); i += 997 {
+				x[i] = math.NaN()
+			}
+			f.set(op.X, func(i int) float64 { return x[i] })
+		}}, 1, (*fixedConv).packedStem)
 	}
 }

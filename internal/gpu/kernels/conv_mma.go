@@ -71,8 +71,8 @@ func (c *fixedConv) stem() []Variant {
 		pieces /= 2
 	}
 	type tile struct{ rows, warpsK, blocks int }
-	choices := []tile{{8, 2, 3}, {16, 2, 2}, {8, 1, 3}}
-	if c.positions() < 512*c.info.Multiprocessors {
+	choices := []tile{{16, 2, 2}, {8, 2, 3}, {8, 1, 3}}
+	if !c.largeStem() {
 		choices = []tile{{8, 1, 2}, {4, 1, 3}, {8, 2, 2}}
 	}
 	var variants []Variant
@@ -83,10 +83,46 @@ func (c *fixedConv) stem() []Variant {
 			continue
 		}
 		channels := t.warpsK * 8 * pieces
-		tiles := c.spatialTiles(thinTile{h: t.rows, w: 16})
-		grid := dim{min(tiles, max(t.blocks*c.info.Multiprocessors/(filters/channels), 1)), filters / channels}
-		variants = append(variants, c.variant("stem", fmt.Sprintf("%dx%dx16", channels, t.rows), grid, threads,
+		variants = append(variants, c.variant("stem", fmt.Sprintf("%dx%dx16", channels, t.rows), c.stemGrid(t.rows, channels, t.blocks), threads,
 			defines{"TILE_N": pieces, "TILE_H": t.rows, "WARPS_K": t.warpsK, "BLOCKS": t.blocks}))
 	}
 	return distinctVariants(variants)
+}
+
+// largeStem reports whether each block of a stem kernel visits several tiles.
+func (c *fixedConv) largeStem() bool { return c.positions() >= 512*c.info.Multiprocessors }
+
+// stemGrid gives each multiprocessor some blocks, whose tiles have some rows and channels.
+func (c *fixedConv) stemGrid(rows, channels, blocks int) dim {
+	parts := c.out.Shape[1] / channels
+	return dim{min(c.spatialTiles(thinTile{h: rows, w: 16}), max(blocks*c.info.Multiprocessors/parts, 1)), parts}
+}
+
+// packedStem offers conv_stem_packed.cu, which spends no products on a fourth channel and no registers on staging.
+func (c *fixedConv) packedStem() []Variant {
+	const threads, weightRegisters = 128, 160
+	in, filters := &c.in, c.out.Shape[1]
+	channels := in.Shape[1]
+	alignedRows := in.Strides[4] == channels && in.Shape[4]*channels%8 == 0 && in.Align >= 16
+	if !c.fitsTensorCores() || !c.largeStem() || channels > 4 || !alignedRows || c.key.Stride[2]*channels%2 != 0 || c.key.Dilation[2] > 1 ||
+		c.filter.Shape[2] > 1 || alignedRun(&c.out, 1) < 8 || filters > 1<<16 || c.key.Operands[convAddend(&c.key)].Present() {
+		return nil
+	}
+	shift := -c.pad[2] * channels & 7
+	steps := ceilDiv(ceilDiv(shift%2+c.filter.Shape[4]*channels, 2)*c.filter.Shape[3], 8)
+	chunks := ceilDiv(shift+c.extent(2, 16, c.filter.Shape[4])*channels, 8)
+	pitch := ceilDiv(4*chunks+8, 16)*16 - 8 // an odd multiple of eight words puts four rows in different banks
+	pieces, rows := min(filters&-filters/8, 4), min(16, c.out.Shape[3])
+	var variants []Variant
+	for spans := largestDivisor(filters/(8*pieces), 2); spans > 0; spans-- {
+		width, registers := spans*8*pieces, spans*pieces*2*steps
+		shared := 4*(width*(8*steps+1)+2*c.extent(1, rows, c.filter.Shape[3])*pitch) + 16
+		if registers > weightRegisters || max(8*steps, chunks) > threads || shared > maxStaticShared {
+			continue
+		}
+		blocks := 2 + bit(registers <= weightRegisters/2)
+		variants = append(variants, c.variant("stem_packed", fmt.Sprintf("%dx%dx16", width, rows), c.stemGrid(rows, width, blocks), threads,
+			defines{"TILE_N": pieces, "TILE_H": rows, "SPANS": spans, "PITCH": pitch, "BLOCKS": blocks}))
+	}
+	return variants
 }

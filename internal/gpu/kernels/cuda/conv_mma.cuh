@@ -24,10 +24,24 @@ DEVICE void multiply(float (&sum)[4], const uint32* upper, const uint32* lower, 
 // lane_sum returns one of a lane's channels, in its upper (0) or lower (1) row.
 DEVICE float lane_sum(const float (&sum)[TILE_N][4], int half, int channel) { return sum[channel / 2][2 * half + channel % 2]; }
 
-// store_activation stores the activation of a lane's channels. Rounding first changes nothing, and lets it work on pairs.
-DEVICE void store_activation(T* to, const Pack<T, LANE_CHANNELS>& channels) {
-  auto pairs = reinterpret<Pack<uint32, TILE_N>>(channels);
+// store_activation stores the activation of value(channel) for a lane's channels, in one access. Rounding first changes
+// nothing, and lets it work on pairs.
+template <class Value> DEVICE void store_activation(T* to, Value value) {
+  Pack<uint32, TILE_N> pairs;
 #pragma unroll
-  for (int n = 0; RELU && n < TILE_N; n++) pairs.v[n] = IsBFloat<T>::value ? max_bfloat_pair(pairs.v[n], 0) : max_half_pair(pairs.v[n], 0);
+  for (int n = 0; n < TILE_N; n++) {
+    const uint32 pair = reinterpret<uint32>(Pack<T, 2>{{narrow<T>(value(2 * n)), narrow<T>(value(2 * n + 1))}});
+    pairs.v[n] = !RELU ? pair : IsBFloat<T>::value ? max_bfloat_pair(pair, 0) : max_half_pair(pair, 0);
+  }
   store_pack((decltype(pairs)*)to, pairs);
 }
+
+// Tiles divides Out into patches of HEIGHT by 16 positions.
+template <int HEIGHT> struct Tiles {
+  static constexpr int down = (Out::h + HEIGHT - 1) / HEIGHT, across = (Out::w + 15) / 16, count = Out::n * Out::d * down * across;
+
+  static DEVICE Point corner(uint32 tile) {
+    const int w = take(tile, across) * 16, h = take(tile, down) * HEIGHT, d = take(tile, Out::d);
+    return {(int)tile, 0, d, h, w};
+  }
+};

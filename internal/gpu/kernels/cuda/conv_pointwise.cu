@@ -118,13 +118,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int down = m + 8 * half;
-        Pack<T, LANE_CHANNELS> pack;
-        if (HAS_RESIDUAL) pack = load_pack((const decltype(pack)*)residuals[stage].at(top + row, lane_k, down));
-#pragma unroll
-        for (int k = 0; k < LANE_CHANNELS; k++) {
-          pack.v[k] = narrow<T>(HAS_RESIDUAL ? lane_sum(sum, half, k) + widen(pack.v[k]) : lane_sum(sum, half, k));
-        }
-        if (exists(position + down)) store_activation(out + (int64)down * Out::c, pack);
+        if (!exists(position + down)) continue;
+        Pack<T, LANE_CHANNELS> residual;
+        if (HAS_RESIDUAL) residual = load_pack((const decltype(residual)*)residuals[stage].at(top + row, lane_k, down));
+        store_activation(out + (int64)down * Out::c,
+                         [&](int k) { return HAS_RESIDUAL ? lane_sum(sum, half, k) + widen(residual.v[k]) : lane_sum(sum, half, k); });
       }
     }
   }

@@ -6,9 +6,9 @@
 #include "conv_mma.cuh"
 
 constexpr int STEPS = (TAPS + 3) / 4, WARPS_H = THREADS / 32 / WARPS_K, BLOCK_CHANNELS = WARPS_K * WARP_CHANNELS;
-constexpr int TILES_H = (Out::h + TILE_H - 1) / TILE_H, TILES_W = (Out::w + 15) / 16, TILES = Out::n * Out::d * TILES_H * TILES_W;
 constexpr int ROWS = (TILE_H - 1) * Stride::h + (Filter::h - 1) * Dilation::h + 1;
 constexpr int COLUMNS = 15 * Stride::w + (Filter::w - 1) * Dilation::w + 1;
+typedef Tiles<TILE_H> Tiling;
 
 // Pixels are COUNT pixels in shared memory. The two pairs of channels are kept apart, because each goes to a register
 // of its own in a fragment.
@@ -44,11 +44,6 @@ template <class V, int HEIGHT, int WIDTH> struct Staging {
   }
 };
 
-DEVICE Point tile_corner(uint32 tile) {
-  const int w = take(tile, TILES_W) * 16, h = take(tile, TILES_H) * TILE_H, d = take(tile, Out::d);
-  return {(int)tile, 0, d, h, w};
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_stem(Params p) {
   __shared__ Pixels<BLOCK_CHANNELS * TAPS> filters;
   __shared__ Pixels<ROWS * COLUMNS> image;
@@ -57,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_stem(
 
   Staging<In, ROWS, COLUMNS> next;
   auto read_tile = [&](uint32 tile) {
-    const Point i = in_point(tile_corner(tile), {});
+    const Point i = in_point(Tiling::corner(tile), {});
     next.read(p.in + In::at(i.n, 0, i.d, i.h + next.top, i.w + next.column), In::at(0, 0, 0, 1, 0),
               [&](int r) { return In::has(i.d, i.h + r, i.w + next.column); });
   };
@@ -77,11 +72,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_stem(
   }
 
 #pragma unroll 1
-  for (uint32 tile = blockIdx.x; tile < TILES; tile += gridDim.x) {
+  for (uint32 tile = blockIdx.x; tile < Tiling::count; tile += gridDim.x) {
     next.write(image);
     __syncthreads();
-    if (tile + gridDim.x < TILES) read_tile(tile + gridDim.x);
-    const Point corner = tile_corner(tile);
+    if (tile + gridDim.x < Tiling::count) read_tile(tile + gridDim.x);
+    const Point corner = Tiling::corner(tile);
 #pragma unroll 1
     for (int h = warp / WARPS_K; h < TILE_H && corner.h + h < Out::h; h += WARPS_H) {
       Result<LANE_CHANNELS> results[2];
