@@ -95,7 +95,7 @@ func OutputShape(x, w []int, cfg Config) ([]int, error) {
 	g := cfg.geometry()
 	y, e := o.ConvShape(&g, x, w)
 	if e != nil {
-		o.Site.Here(0)
+		o.Site.Here()
 		o.Describe(e, func(op.Slot) string { return "no device" })
 		return nil, e
 	}

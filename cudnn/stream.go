@@ -116,7 +116,7 @@ type Site struct{ site op.Site }
 // Caller returns the place skip calls above the one to Caller: 1 is the line that called the calling function.
 // It does not allocate.
 func Caller(skip int) (s Site) {
-	s.site.Here(max(skip, 0))
+	s.site.Above(max(skip, 0))
 	return s
 }
 

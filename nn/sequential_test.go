@@ -237,3 +237,18 @@ func TestBackwardCanBeRetriedAfterABadGradient(t *testing.T) {
 	require.NoError(t, net.Backward(q, saved, y).Err())
 	require.NoError(t, q.Close())
 }
+
+func TestAnErrorDeepInANetworkHasTheCallersLine(t *testing.T) {
+	q := testdev.Open(t, "cpu")
+	var net nn.Layer = nn.NewSequential(must(conv.NewConv1d(q, 5, 4, 1)), must(batchnorm.New(q, 4)), nn.TanhLayer())
+	for range 2 {
+		net = nn.NewSequential(&nn.Residual{Body: net})
+	}
+	x := tensor.New(q, tensor.Float32, 2, 4, 3)
+	trained, _ := net.Train(q, x)
+	for _, y := range []T{net.Forward(q, x), trained} {
+		var e *cudnn.Error
+		require.ErrorAs(t, y.Err(), &e)
+		assert.Contains(t, e.Site, "sequential_test.go:")
+	}
+}

@@ -58,7 +58,7 @@ func Begin(q Queue, kind op.Kind, title, name string) *Call {
 		}
 	}
 	if c.Site == (op.Site{}) {
-		c.Site.Here(0)
+		c.Site.Here()
 	}
 	return c
 }
@@ -305,7 +305,7 @@ func (c *Call) describe() error {
 	e := *bare // goroutines that wait for one plan share its error
 	c.Describe(&e, func(s op.Slot) string {
 		if c.devices[s] == nil {
-			return "unallocated"
+			return "unchecked"
 		}
 		return c.devices[s].Name
 	})

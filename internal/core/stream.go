@@ -135,7 +135,7 @@ func (s *Stream) Close() error {
 	}
 	s.closed = true
 	by := op.Op{Args: op.Args{Title: "close"}}
-	by.Site.Here(0)
+	by.Site.Here()
 	err := s.backend.Wait(context.Background(), s.backend.Submitted(), &by)
 	if err == nil {
 		err = s.badData()

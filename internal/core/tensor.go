@@ -103,7 +103,7 @@ func (t *Tensor) View(d op.Desc, offset int) *Tensor {
 // Refuse returns a failed view of t, which t's scope reports if nobody reads it.
 func (t *Tensor) Refuse(title string, e *errs.Error) *Tensor {
 	var site op.Site
-	site.Here(0)
+	site.Here()
 	e.Op, e.Site = title, site.String()
 	if t.Device() == nil {
 		return Failed(nil, e)

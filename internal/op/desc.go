@@ -41,6 +41,8 @@ type Desc struct {
 	Rank    int
 	DType   DType
 	Align   uint8 // the largest power of two, up to MaxAlign, that divides the address
+
+	padding [6]byte //nolint:unused // with no gaps, Go hashes and compares a Key as one run of bytes
 }
 
 // NewDesc checks a caller's dtype and shape, and describes a dense tensor.

@@ -134,7 +134,7 @@ func Refusal(kind Kind, bad BadData) *errs.Error {
 		return errs.New(errs.ErrArgument, "label %d at position %d is outside the %d classes, 0 to %d; the optimizer steps queued since changed nothing",
 			bad.Value, bad.Position, bad.Limit, bad.Limit-1)
 	default:
-		return errs.New(errs.ErrArgument, "index %d at position %d is outside the %d rows, 0 to %d; the optimizer steps queued since changed nothing",
+		return errs.New(errs.ErrArgument, "index %d at position %d is outside the %d rows, 0 to %d; any optimizer step queued since changed nothing",
 			bad.Value, bad.Position, bad.Limit, bad.Limit-1)
 	}
 }

@@ -46,7 +46,7 @@ func BenchmarkRecorder(b *testing.B) {
 		return took
 	}
 	bare := func() error { submission.Slots = kernels.Bind(submission.Slots, &o); return c.Run(&submission) }
-	recorded := func() error { o.Site.Here(0); return q.Run(&o, program, 0) }
+	recorded := func() error { o.Site.Here(); return q.Run(&o, program, 0) }
 	for range queue.RingSize / burst {
 		measure(recorded) // until the ring has its full size
 	}

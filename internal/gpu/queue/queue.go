@@ -34,7 +34,7 @@ type Queue struct {
 	use     sync.RWMutex // held shared while others use stream; closed is written under both locks
 	mu      sync.Mutex
 	ring    []entry
-	drained uint64 // known to have finished, even if a marker was refused
+	drained uint64 // known to have finished: from the marker, or from the driver if a marker was refused
 	closed  bool
 }
 

@@ -97,7 +97,8 @@ func (q *Queue) suspect() (suspect errs.Operation, params *errs.Error, before []
 func (q *Queue) record(o *op.Op, p *Program, g *Graph) (uint64, error) {
 	n := q.submitted.Load() + 1
 	q.mu.Lock()
-	if n > q.completed()+ringSize-finishedShown {
+	// The GPU keeps taking the marker's cache line, so it is read only when the ring may be full.
+	if room := uint64(ringSize - finishedShown); n > q.drained+room && n > q.completed()+room {
 		q.mu.Unlock()
 		if err := q.wait(n-ringSize/2, o); err != nil {
 			return 0, err
@@ -129,5 +130,6 @@ func (q *Queue) completed() uint64 {
 		return n
 	}
 	behind := uint64(uint32(n) - q.page.finished.Load())
-	return max(n-min(behind, n), q.drained)
+	q.drained = max(q.drained, n-min(behind, n))
+	return q.drained
 }
