@@ -92,3 +92,11 @@ func TestAnInputMadeInsideACaptureIsRefused(t *testing.T) {
 		assert.ErrorContains(t, err, "make inputs before the capture")
 	})
 }
+
+func TestACaptureOfNothingIsRefused(t *testing.T) {
+	everywhere(t, func(t *testing.T, s *cudnn.Stream) {
+		_, err := s.Capture("step", func(*cudnn.Scope) error { return tensor.New(s, tensor.Float32, 4).Err() })
+		require.ErrorIs(t, err, cudnn.ErrArgument)
+		assert.ErrorContains(t, err, "pass its scope, and not the stream")
+	})
+}

@@ -27,7 +27,7 @@ func awkward(t *testing.T) []any {
 		require.NoError(t, err)
 		s, err := dev.NewStream(cudnn.StreamOption{})
 		require.NoError(t, err)
-		g, err := s.Capture("", func(*cudnn.Scope) error { return nil }, cudnn.CaptureOption{})
+		g, err := s.Capture("", func(sc *cudnn.Scope) error { return tensor.New(sc, tensor.Float32, 1).Err() }, cudnn.CaptureOption{})
 		require.NoError(t, err)
 		pool, err := dev.NewPool(1)
 		require.NoError(t, err)

@@ -18,6 +18,7 @@ type Graph struct {
 	scope   *Scope
 	backend backend.Graph
 	closed  bool
+	empty   bool // nothing has been captured yet
 
 	used  map[*memory]bool // during the capture: whether each is written
 	holds []hold           // after it
@@ -25,7 +26,7 @@ type Graph struct {
 
 // Capture records what f queues on the scope that it is given. Nothing runs until the graph is launched.
 func Capture(q Queue, name string, markers bool, f func(*Scope) error) (_ *Graph, err error) {
-	g := &Graph{name: name, used: map[*memory]bool{}}
+	g := &Graph{name: name, empty: true, used: map[*memory]bool{}}
 	c := Begin(q, op.External, "capture", name)
 	c.locked(context.Background(), func(s *Stream) (err error) {
 		if err = s.refuseInCapture("another capture"); err != nil {
@@ -65,6 +66,7 @@ func Capture(q Queue, name string, markers bool, f func(*Scope) error) (_ *Graph
 // hold notes the operands of a captured operation. Memory from outside is pinned at once. The graph's own
 // may be freed and used again within the capture, so it is pinned only if it is alive at the end.
 func (g *Graph) hold(holds []hold) error {
+	g.empty = false
 	for _, h := range holds {
 		// Its block may be a temporary's earlier in the graph, which a replay would write over the caller's data.
 		if _, known := g.used[h.memory]; !known && !h.write && h.memory.capture == g && h.memory.bytes > 0 {
@@ -83,7 +85,9 @@ func (g *Graph) hold(holds []hold) error {
 }
 
 func (g *Graph) finish() error {
-	g.capture.closed = true
+	if g.capture.closed = true; g.empty {
+		return errs.New(errs.ErrArgument, "nothing was captured: the function must pass its scope, and not the stream, to each call")
+	}
 	for m := range g.used {
 		if m.capture == g && m.pin(false) {
 			g.holds = append(g.holds, hold{memory: m, slot: op.Slots})

@@ -109,7 +109,7 @@ func Stage(q cudnn.Queue, path string, targets []Target, file map[string]*tensor
 		return staged, nil
 	}
 	if prefix := commonPrefix(missing, extra); prefix != "" {
-		problems = slices.Insert(problems, 0, fmt.Sprintf("the file's keys start with %q, as a wrapper such as DataParallel makes them: "+
+		problems = slices.Insert(problems, 0, fmt.Sprintf("the keys that the model needs start with %q in the file, as when a wrapper such as DataParallel saved them: "+
 			"pass map[string]any{%q: model}", prefix+".", prefix))
 	}
 	return nil, errs.New(kind, "load %q: nothing was changed: %s", path, strings.Join(problems, "; "))

@@ -49,6 +49,10 @@ func parse(r io.Reader) (*op.Case, error) {
 			data = object // a stack may follow it
 		}
 	}
+	var logged struct{ Error struct{ Case string } } // a line from log/slog's JSON handler
+	if json.Unmarshal(data, &logged) == nil && logged.Error.Case != "" {
+		data = []byte(logged.Error.Case)
+	}
 	if err := checkSyntax(data); err != nil {
 		return nil, err
 	}
@@ -65,6 +69,8 @@ func checkSyntax(data []byte) error {
 	switch {
 	case len(bytes.TrimSpace(data)) == 0:
 		return errors.New(`the case is empty: save the line that starts with "replay:" in an error's report`)
+	case bad && !bytes.ContainsRune(data, '{'):
+		return errors.New(`the case is not JSON, and holds no line that starts with "replay:": print the error with %+v, which has one`)
 	case bad:
 		before := data[:syntax.Offset]
 		return fmt.Errorf("the case is not JSON: line %d, at the end of %q: %w",

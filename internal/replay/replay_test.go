@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -74,7 +75,8 @@ func TestParseSizeLimit(t *testing.T) {
 func TestParseAsPeopleSaveIt(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(least + "\r\n")
 	require.NoError(t, err)
-	for _, text := range []string{least, "\ufeff" + least, wide, "replay: " + least, "conv2d: failed\n  at a.go:1\nreplay: " + least + "\nmain.main\n\ta.go:1"} {
+	for _, text := range []string{least, "\ufeff" + least, wide, "replay: " + least, `{"time":"now","error":{"case":` + strconv.Quote(least) + "}}",
+		"conv2d: failed\n  at a.go:1\nreplay: " + least + "\nmain.main\n\ta.go:1"} {
 		c, err := Parse(strings.NewReader(text))
 		require.NoError(t, err, text)
 		assert.Equal(t, &op.Case{
