@@ -12,9 +12,9 @@ import (
 
 // form is how a convolution is put to cuDNN. Operands that are not in the form are copied through the workspace.
 //
-// The checker can catch a wrong result but not a fault, so two things that cuDNN accepts are never given to it.
-// Some engines ignore a declared alignment below 16 bytes, and fault; some ignore uneven padding, and so misjudge the
-// size of a tensor.
+// The checker can catch a wrong result but not a fault or a hang, so some things that cuDNN accepts are never given
+// to it. Engines ignore a declared alignment below 16 bytes, and fault; they ignore uneven padding, and so misjudge the
+// size of a tensor; and on 9.14 they fault or hang in a 3-D data gradient that has both a stride and a dilation.
 type form struct {
 	Last     bool `json:"channels_last,omitempty"`
 	Fused    bool `json:"fused,omitempty"`    // cuDNN applies the bias, residual, ReLU or accumulation
@@ -80,6 +80,9 @@ func forms(k *op.Key) (all []form) {
 		}
 		if !fits(k.PadEnd[axis]) || k.Products() == 0 {
 			return nil // cuDNN infers the output's size, and has no empty tensors
+		}
+		if k.Kind == op.ConvData && k.Operands[op.W].Rank == 5 && k.Stride[axis] > 1 && k.Dilation[axis] > 1 {
+			return nil
 		}
 		uneven, oversized = uneven || !fits(k.Pad[axis]), oversized || k.Pad[axis] >= span(k, axis)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"math"
+	"time"
 	"unsafe"
 
 	"github.com/safednn/safednn/internal/alloc"
@@ -16,6 +17,8 @@ import (
 // keptScratch is the most scratch that stays cached after a search. Mapping it again would cost small shapes more
 // than the search itself.
 const keptScratch = 8 << 20
+
+const hangsAfter = 10 * time.Second
 
 // spareSize is the workspace that is kept for the checker's kernels, after the results. It covers their largest need.
 const spareSize = 512 << 10
@@ -183,6 +186,10 @@ func (s *search) fillTrial() error {
 
 // withWorkspace calls f with scratch for a plan's workspace.
 func (s *search) withWorkspace(p *plan, f func(uintptr) error) error {
+	// Nothing can stop a kernel that hangs, but the log can name it.
+	defer time.AfterFunc(hangsAfter, func() {
+		s.config.Logger.Warn("a candidate has not finished", "after", hangsAfter, "plan", p.Name, "case", s.call.Case(p.Name))
+	}).Stop()
 	if p.Workspace == 0 {
 		return f(0)
 	}
