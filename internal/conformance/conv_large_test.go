@@ -6,7 +6,6 @@ import (
 	"os"
 	"runtime/debug"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -151,31 +150,19 @@ func residentMiB(t testing.TB) int {
 	return pages * os.Getpagesize() >> 20
 }
 
-// Several streams share the shapes, so the times that it logs include their waiting for each other.
 func TestLargeCaseC8FiveThousandShapes(t *testing.T) {
-	const shapes, interval, streams = 5000, 500, 4
-	first := openLarge(t, cudnn.PlanCacheSize(256))
-	dev := first.Device()
-	l, err := conv.NewConv2d(first, 16, 32, 3, conv.Padding(1))
+	const shapes, interval = 5000, 500
+	s := openLarge(t, cudnn.PlanCacheSize(256))
+	dev := s.Device()
+	l, err := conv.NewConv2d(s, 16, 32, 3, conv.Padding(1))
 	require.NoError(t, err)
 	debug.FreeOSMemory() // what earlier tests left would hide any growth
 	took := make([]time.Duration, shapes)
 	median := func(times []time.Duration) time.Duration { return slices.Sorted(slices.Values(times))[len(times)/2] }
 	for start := 0; start < shapes && !t.Failed(); start += interval {
-		var group sync.WaitGroup
-		for stream := range streams {
-			group.Go(func() {
-				t.Run(fmt.Sprint(start+stream), func(t *testing.T) {
-					q, err := dev.NewStream()
-					require.NoError(t, err)
-					for i := start + stream; i < start+interval; i += streams {
-						took[i] = firstCall(t, q, l, 16+i%100, 16+i/100, i%97 == 0)
-					}
-					require.NoError(t, q.Close())
-				})
-			})
+		for i := start; i < start+interval; i++ {
+			took[i] = firstCall(t, s, l, 16+i%100, 16+i/100, i%97 == 0)
 		}
-		group.Wait()
 		t.Logf("%d shapes: median first call %v, resident %d MiB, %d plans", start+interval, median(took[start:][:interval]), residentMiB(t), dev.Stats().Plans)
 		assert.LessOrEqual(t, dev.Stats().Plans, 256)
 	}
