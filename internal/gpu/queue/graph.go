@@ -26,6 +26,7 @@ type Graph struct {
 type listed struct {
 	program *Program
 	slots   []uint64
+	spans   []span // nil if it must run alone
 }
 
 var launchProgram = driver.NewProgram(driver.Step{Kind: driver.StepGraph, Args: []driver.Arg{{Slot: 1}}})
@@ -52,7 +53,7 @@ func (g *Graph) Add(o *op.Op, p *Program, workspace uintptr) error {
 		return err
 	}
 	g.entries = append(g.entries, entry{args: o.Args, program: p})
-	g.listed = append(g.listed, listed{p, g.queue.bind(nil, o, workspace)})
+	g.listed = append(g.listed, listed{p, g.queue.bind(nil, o, workspace), footprint(o, p, workspace)})
 	return nil
 }
 
@@ -72,14 +73,16 @@ func (g *Graph) flush(f func(backend.Raw) error) error {
 		return err
 	}
 	defer d.leaveSeat(s)
-	part, err := d.capture(s.own, func() error {
-		for _, l := range g.listed {
-			if err := l.program.run(d.Context, &driver.Submission{Stream: s.own, Handle: s.handle, Slots: l.slots}); err != nil {
-				return err
-			}
+	var branch *seat
+	if forks(g.listed) {
+		if branch, err = d.takeSeat(); err != nil {
+			return err
 		}
-		if f == nil {
-			return nil
+		defer d.leaveSeat(branch)
+	}
+	part, err := d.capture(s.own, func() error {
+		if err := d.queueList(g.listed, s, branch); err != nil || f == nil {
+			return err
 		}
 		return d.lend(s.own, f)
 	})
