@@ -29,7 +29,7 @@ type search struct {
 
 	candidates []errs.Candidate
 	reasons    []error
-	cramped    bool  // something was dropped for its workspace
+	cramped    bool  // a promising candidate was dropped for its workspace
 	starved    bool  // scratch ran out, so the outcome is not the best that the GPU can do
 	fault      error // ends the search
 }
@@ -44,6 +44,13 @@ type candidate struct {
 	name     string
 	compiled bool
 	build    func() (*plan, error)
+	place
+}
+
+// place is where a candidate stands when a shape is tuned.
+type place struct {
+	ranking int // from 1, the heuristic and form that listed it
+	rank    int
 }
 
 func (l *lab) newSearch(o *op.Op, k *op.Key, t terms) *search {
@@ -124,15 +131,16 @@ func (s *search) admit(c candidate, built *plan, err error) *plan {
 	}
 	// The general kernel's workspace is small, and nothing would be left if it were refused.
 	if built.Workspace > s.limit && built.Name != generalKernel {
-		s.tooLarge(built.Name, built.Workspace)
+		s.tooLarge(built.Name, built.Workspace, c.rank)
 		s.discard(built)
 		return nil
 	}
 	return built
 }
 
-func (s *search) tooLarge(name string, workspace int64) {
-	s.cramped = true
+func (s *search) tooLarge(name string, workspace int64, rank int) {
+	const promising = 4
+	s.cramped = s.cramped || rank < promising
 	s.drop(name, workspace, fmt.Errorf("its workspace of %s is over the limit of %s", alloc.Size(workspace), alloc.Size(s.limit)))
 }
 
@@ -166,7 +174,7 @@ func (s *search) graph(f form) *stagedGraph {
 	s.graphs[f] = nil
 	staged, err := s.stage(k, f)
 	if err == nil && (staged.before.most > s.limit || largest(&staged.key) > maxElements) {
-		s.tooLarge(name, staged.before.most)
+		s.tooLarge(name, staged.before.most, 0)
 		return nil
 	}
 	var g *engine.Graph
@@ -209,7 +217,7 @@ func (s *search) ranked(f form, heuristic int32) iter.Seq[candidate] {
 				}
 				return g.around(k, choice, e), nil
 			}
-			if !yield(candidate{name, config.Compiled, build}) {
+			if !yield(candidate{name: name, compiled: config.Compiled, build: build}) {
 				return
 			}
 		}
@@ -225,7 +233,7 @@ func (s *search) general() candidate {
 func (s *search) specialized() (all []candidate) {
 	k := &s.call.Key
 	for _, v := range s.kernels.Specialized(k) {
-		all = append(all, candidate{v.Name, true, func() (*plan, error) {
+		all = append(all, candidate{name: v.Name, compiled: true, build: func() (*plan, error) {
 			lowered, err := v.Build()
 			return fromKernel(k, lowered), err
 		}})

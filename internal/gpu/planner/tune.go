@@ -3,6 +3,7 @@ package planner
 import (
 	"cmp"
 	"errors"
+	"math"
 	"runtime"
 	"slices"
 	"time"
@@ -25,6 +26,7 @@ const (
 type timed struct {
 	*plan
 	gpu, host float64
+	ranking   int
 }
 
 // eager is the time of a call among others: the slower of the GPU and the host, and a little of the other.
@@ -34,23 +36,19 @@ func (t *timed) replay() float64 { return t.gpu }
 
 // field returns the candidates to time, those that build quickly first.
 func (s *search) field() []candidate {
-	type placed struct {
-		candidate
-		rank int
-	}
-	var all []placed
-	add := func(rank int, c candidate) bool {
-		known := slices.ContainsFunc(all, func(p placed) bool { return p.name == c.name })
-		if !known {
-			all = append(all, placed{c, rank})
+	var all []candidate
+	add := func(at place, c candidate) bool {
+		known := slices.ContainsFunc(all, func(other candidate) bool { return other.name == c.name })
+		if c.place = at; !known {
+			all = append(all, c)
 		}
 		return !known
 	}
 	for _, c := range s.specialized() {
-		add(0, c)
+		add(place{}, c)
 	}
 	if s.call.Products() <= smallProblem {
-		add(0, s.general())
+		add(place{}, s.general())
 	}
 	for i, f := range s.engineForms() {
 		// The first form, and any that is channels-last, are the likeliest to win.
@@ -58,32 +56,32 @@ func (s *search) field() []candidate {
 		if i == 0 || f.Last {
 			widths = map[int32]int{driver.HeuristicsA: 24, driver.HeuristicsB: 8}
 		}
-		for _, heuristic := range []int32{driver.HeuristicsA, driver.HeuristicsB} {
+		for j, heuristic := range []int32{driver.HeuristicsA, driver.HeuristicsB} {
 			rank := 0
 			for c := range s.ranked(f, heuristic) {
 				if rank == widths[heuristic] {
 					break
 				}
-				if add(rank+i, c) {
+				if add(place{1 + 2*i + j, rank + i}, c) {
 					rank++
 				}
 			}
 		}
 	}
-	slices.SortStableFunc(all, func(a, b placed) int { return cmp.Compare(a.rank, b.rank) })
+	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(a.rank, b.rank) })
 	var quick, slow []candidate
-	for _, p := range all {
-		if p.compiled && p.rank > 0 {
-			slow = append(slow, p.candidate)
+	for _, c := range all {
+		if c.compiled && c.rank > 0 {
+			slow = append(slow, c)
 		} else {
-			quick = append(quick, p.candidate)
+			quick = append(quick, c)
 		}
 	}
 	return append(quick, slow...)
 }
 
 // buildAll builds candidates on every core, starting none after the deadline.
-func (s *search) buildAll(all []candidate, deadline time.Time) (plans []*plan) {
+func (s *search) buildAll(all []candidate, deadline time.Time) (entrants []*timed) {
 	built, failed := make([]*plan, len(all)), make([]error, len(all))
 	var workers errgroup.Group
 	workers.SetLimit(runtime.GOMAXPROCS(0))
@@ -98,28 +96,34 @@ func (s *search) buildAll(all []candidate, deadline time.Time) (plans []*plan) {
 	_ = workers.Wait() // each error is in failed
 	for i, c := range all {
 		if p := s.admit(c, built[i], failed[i]); p != nil {
-			plans = append(plans, p)
+			entrants = append(entrants, &timed{plan: p, ranking: c.ranking})
 		}
 	}
-	return plans
+	return entrants
 }
 
-var errOutOfTime = errors.New("the tuning budget ran out before it")
+var (
+	errOutOfTime = errors.New("the tuning budget ran out before it")
+	errOutranked = errors.New("cuDNN ranks it below an engine that was far too slow")
+)
 
 // fastest times the field and returns the best that pass the checker, or nil if there are none or scratch does not fit.
 func (s *search) fastest() *entry {
 	if !s.prepare() {
 		return nil
 	}
-	start := time.Now()
-	plans := s.buildAll(s.field(), start.Add(s.config.TuningBudget/2))
-	if c, ok := s.pieces(); ok && s.cramped && s.fault == nil {
+	// A split has up to three distinct pieces, which share the budget.
+	start, half := time.Now(), s.config.TuningBudget/2>>(2*s.depth)
+	entrants := s.buildAll(s.field(), start.Add(half))
+	// A kernel of our own for the whole shape needs no pieces, and compiling it again for each would take long.
+	ownKernel := slices.ContainsFunc(entrants, func(t *timed) bool { return t.recipe.Engine == nil && t.Name != generalKernel })
+	if c, ok := s.pieces(); ok && s.cramped && !ownKernel && s.fault == nil {
 		built, err := c.build()
 		if built = s.admit(c, built, err); built != nil {
-			plans = slices.Insert(plans, 0, built)
+			entrants = slices.Insert(entrants, 0, &timed{plan: built})
 		}
 	}
-	results := s.race(plans, time.Now().Add(s.config.TuningBudget/2))
+	results := s.race(entrants, time.Now().Add(half))
 
 	var e *entry
 	verdicts := map[*plan]bool{}
@@ -147,7 +151,13 @@ func (s *search) fastest() *entry {
 		s.note(e, results, verdicts)
 		s.config.Logger.Debug("tuned", "operation", s.call.Summary(), "plan", e.eager.Name, "timed", len(results), "took", time.Since(start))
 	}
-	s.discard(slices.DeleteFunc(plans, func(p *plan) bool { return e != nil && (p == e.eager || p == e.replay) })...)
+	var losers []*plan
+	for _, t := range entrants {
+		if e == nil || t.plan != e.eager && t.plan != e.replay {
+			losers = append(losers, t.plan)
+		}
+	}
+	s.discard(losers...)
 	return e
 }
 
@@ -171,24 +181,32 @@ func (s *search) note(e *entry, results []*timed, verdicts map[*plan]bool) {
 }
 
 // race times every plan once, which drops the slow ones cheaply, and then the best few with care.
-func (s *search) race(plans []*plan, deadline time.Time) (results []*timed) {
+// A run cannot be interrupted, and the engines at the end of a ranking can take seconds on a large shape,
+// so a ranking is abandoned at its first hopeless one.
+func (s *search) race(entrants []*timed, deadline time.Time) (results []*timed) {
 	const atLeast, rounds = 3, 3
-	best := 0.0
-	for _, p := range plans {
-		if s.fault != nil || len(results) >= atLeast && time.Now().After(deadline) {
-			s.drop(p.Name, p.Workspace, errOutOfTime)
+	best, abandoned := 0.0, map[int]bool{}
+	for _, t := range entrants {
+		if abandoned[t.ranking] {
+			s.drop(t.Name, t.Workspace, errOutranked)
 			continue
 		}
-		// The first run loads the kernels, so it counts only if it is hopeless.
-		t, err := s.time(p, 1)
-		if hopeless := best > 0 && t.gpu > 4*best+20_000; err == nil && !hopeless {
-			t, err = s.time(p, 1)
+		if s.fault != nil || len(results) >= atLeast && time.Now().After(deadline) {
+			s.drop(t.Name, t.Workspace, errOutOfTime)
+			continue
+		}
+		hopeless := cmp.Or(4*best, math.Inf(1)) + 1000
+		// The first run loads the kernels, while the GPU waits for the host. It counts only if a second would cost too much.
+		gpu, host, err := s.time(t.plan, 1)
+		if gpu -= host; err == nil && gpu < hopeless+50_000 {
+			gpu, host, err = s.time(t.plan, 1)
 		}
 		if err != nil {
-			s.drop(p.Name, p.Workspace, err)
+			s.drop(t.Name, t.Workspace, err)
 			continue
 		}
-		results, best = append(results, &t), min(cmp.Or(best, t.gpu), t.gpu)
+		t.gpu, t.host, abandoned[t.ranking] = gpu, host, gpu > hopeless && t.ranking > 0
+		results, best = append(results, t), min(cmp.Or(best, t.gpu), t.gpu)
 	}
 	var final []*timed
 	for _, cost := range []func(*timed) float64{(*timed).eager, (*timed).replay} {
@@ -201,8 +219,8 @@ func (s *search) race(plans []*plan, deadline time.Time) (results []*timed) {
 	}
 	for round := 0; round < rounds && s.fault == nil && (round == 0 || time.Now().Before(deadline)); round++ {
 		for _, t := range final {
-			if again, err := s.time(t.plan, min(max(int(400/(best+1)), 1), 16)); err == nil {
-				t.gpu, t.host = min(t.gpu, again.gpu), min(t.host, again.host)
+			if gpu, host, err := s.time(t.plan, min(max(int(400/(best+1)), 1), 16)); err == nil {
+				t.gpu, t.host = min(t.gpu, gpu), min(t.host, host)
 			}
 		}
 	}
@@ -211,25 +229,23 @@ func (s *search) race(plans []*plan, deadline time.Time) (results []*timed) {
 
 // time runs a plan on the trial's operands. The stream is held up while the runs are queued,
 // so that the GPU's time leaves out the host's.
-func (s *search) time(p *plan, runs int) (timed, error) {
+func (s *search) time(p *plan, runs int) (gpu, host float64, err error) {
 	const hostPerStep = 30 // microseconds, generously
-	t := timed{plan: p}
 	delay, err := s.kernels.Delay(min(hostPerStep*(1+runs*len(p.Code.Steps())), 2000))
 	if err != nil {
-		return t, err
+		return 0, 0, err
 	}
 	err = s.withWorkspace(p, func(workspace uintptr) error {
 		begun := time.Now()
 		if err := s.queue.Repeat(&s.call, &p.Program, workspace, runs, driver.NewProgram(delay), s.events[0], s.events[1]); err != nil {
 			return err
 		}
-		t.host = float64(time.Since(begun).Microseconds()) / float64(runs)
+		host = float64(time.Since(begun).Microseconds())
 		if err := s.queue.Drain(&s.call); err != nil {
 			return err
 		}
-		t.gpu, err = s.device.Context.Elapsed(s.events[0], s.events[1])
-		t.gpu /= float64(runs)
+		gpu, err = s.device.Context.Elapsed(s.events[0], s.events[1])
 		return err
 	})
-	return t, err
+	return gpu / float64(runs), host / float64(runs), err
 }
