@@ -33,6 +33,7 @@ func convTargets() []op.Key {
 		k.Fn = op.ReLU
 		keys = append(keys, k)
 	}
+	keys = append(keys, imageConv(128, 3, 224, 64, 7, 2).key(op.ConvWeight), imageConv(64, 3, 224, 64, 3, 1).key(op.ConvWeight))
 	return append(keys, pointwiseLayers(128, 1)...)
 }
 

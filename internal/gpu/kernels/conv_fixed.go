@@ -15,6 +15,8 @@ const (
 	maxConvVariants = 3
 	// maxStaticShared is the most bytes of shared memory that a kernel can declare.
 	maxStaticShared = 48 << 10
+	// reservedShared is the bytes of shared memory that CUDA takes for each block.
+	reservedShared = 1 << 10
 	// maxFixedIndex bounds the positions and threads of the kernels for one shape, which count them in 32 bits.
 	maxFixedIndex = 1 << 30
 )
@@ -39,11 +41,12 @@ func (l *Library) specializedConv(k *op.Key) []Variant {
 	return nil
 }
 
-func (c *fixedConv) variants() []Variant {
+func (c *fixedConv) variants() (variants []Variant) {
 	if c.key.Kind == op.ConvWeight {
-		return c.thinWeight()
+		variants = slices.Concat(c.stemWeight(), c.thinWeight())
+	} else {
+		variants = slices.Concat(c.dot(), c.packedStem(), c.stem(), c.mma(), c.pointwise(), c.thin())
 	}
-	variants := slices.Concat(c.dot(), c.packedStem(), c.stem(), c.mma(), c.pointwise(), c.thin())
 	return variants[:min(len(variants), maxConvVariants)]
 }
 

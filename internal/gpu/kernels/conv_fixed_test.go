@@ -50,6 +50,10 @@ var convFamilies = []struct {
 		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 2, 3, 3, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
 		sizes: [][]int{{600}, {11, 19}, {18, 32}, {2, 17, 9}}, layouts: append(slices.Repeat(channelsLast, 3), op.ChannelsFirst), unaligned: true,
 	}},
+	{"stem_weight", (*fixedConv).stemWeight, convKinds[2:], convDraw{
+		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 3, 4, 7}, filters: []int{16, 48, 64, 96}, batches: []int{1, 3},
+		sizes: [][]int{{11, 19}, {18, 32}, {35, 17}, {2, 17, 9}}, layouts: bothLayouts, unaligned: true,
+	}},
 }
 
 var thinConv = convDraw{
@@ -165,6 +169,12 @@ func pointwiseLayers(batch, shrink int) []op.Key {
 func TestConvPointwiseOfTargetLayers(t *testing.T) {
 	for _, k := range pointwiseLayers(3, 2) {
 		checkOffered(t, testCase{key: k}, ceilDiv(k.Operands[op.Y].Shape[1], 256), (*fixedConv).pointwise)
+	}
+}
+
+func TestConvStemWeightOfTargetLayers(t *testing.T) {
+	for _, s := range []convShape{imageConv(2, 3, 72, 64, 7, 2), imageConv(2, 3, 48, 16, 3, 2), imageConv(2, 3, 32, 64, 3, 1), imageConv(2, 3, 80, 64, 11, 4)} {
+		checkOffered(t, testCase{key: s.key(op.ConvWeight)}, 1, (*fixedConv).stemWeight)
 	}
 }
 

@@ -82,7 +82,10 @@ func TestConvOverTwoBillionElements(t *testing.T) {
 }
 
 func TestConvStemOfLargeBatch(t *testing.T) {
-	judgeLarge(t, withBias(imageConv(128, 3, 224, 64, 7, 2).key(op.ConvForward), false))
+	stem := imageConv(128, 3, 224, 64, 7, 2)
+	judgeLarge(t, withBias(stem.key(op.ConvForward), false))
+	stem.dtype = op.BFloat16 // the sums are too large for float16
+	judgeLarge(t, stem.key(op.ConvWeight))
 }
 
 func TestConvPointwiseOfLargeBatch(t *testing.T) {

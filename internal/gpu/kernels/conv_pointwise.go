@@ -6,8 +6,7 @@ import "fmt"
 func (c *fixedConv) pointwise() []Variant {
 	const (
 		weightRegisters = 128
-		ridge           = 72      // the products that the tensor cores manage while memory moves a byte
-		reserved        = 1 << 10 // the bytes of shared memory that CUDA takes for each block
+		ridge           = 72 // the products that the tensor cores manage while memory moves a byte
 	)
 	channels, filters, residual := c.filter.Shape[1], c.out.Shape[1], c.addend()
 	added := bit(c.key.Operands[convAddend(&c.key)].Present())
@@ -35,7 +34,7 @@ func (c *fixedConv) pointwise() []Variant {
 		rowBytes := 2 * (32*ceilDiv(channels, 32) + added*width)
 		tileM := largestDivisor(4, t.stageBytes/(16*warpsM*rowBytes))
 		rows := 16 * warpsM * tileM
-		stages := min(t.stages, ((c.info.SharedMemory+reserved)/t.blocks-reserved)/(rows*rowBytes))
+		stages := min(t.stages, ((c.info.SharedMemory+reservedShared)/t.blocks-reservedShared)/(rows*rowBytes))
 		walkers := min(ceilDiv(c.positions(), rows), t.blocks*c.info.Multiprocessors/(filters/width))
 		if stages < 2 || walkers == 0 {
 			continue

@@ -32,6 +32,9 @@ typedef Axes<DILATION> Dilation;
 constexpr int TAPS = Filter::d * Filter::h * Filter::w;
 DEVICE int64 tap_offset(int tap) { return tap * Filter::at(0, 0, Filter::h * Filter::w == 1, Filter::w == 1 && Filter::h > 1, Filter::w > 1); }
 
+template <class E> struct IsBFloat { static constexpr bool value = false; };
+template <> struct IsBFloat<bfloat16> { static constexpr bool value = true; };
+
 struct Params {
   const T *in, *filter, *bias, *residual;
   T* out;
@@ -67,6 +70,16 @@ DEVICE Point in_point(Point o, Point tap) {
   return {o.n, tap.c, o.d * Stride::d - Pad::d + tap.d * Dilation::d, o.h * Stride::h - Pad::h + tap.h * Dilation::h,
           o.w * Stride::w - Pad::w + tap.w * Dilation::w};
 }
+
+// Tiles divides Out into patches of HEIGHT by 16 positions.
+template <int HEIGHT> struct Tiles {
+  static constexpr int down = (Out::h + HEIGHT - 1) / HEIGHT, across = (Out::w + 15) / 16, count = Out::n * Out::d * down * across;
+
+  static DEVICE Point corner(uint32 tile) {
+    const int w = take(tile, across) * 16, h = take(tile, down) * HEIGHT, d = take(tile, Out::d);
+    return {(int)tile, 0, d, h, w};
+  }
+};
 
 template <class V, class E> DEVICE E* address(E* data, Point i) { return data + V::at(i.n, i.c, i.d, i.h, i.w); }
 

@@ -13,9 +13,6 @@ constexpr int LANE_CHANNELS = 2 * TILE_N, WARP_CHANNELS = 8 * TILE_N;
 // filter_of returns which of the warp's output channels is a column of a piece.
 DEVICE int filter_of(int piece, int column) { return column / 2 * LANE_CHANNELS + 2 * piece + column % 2; }
 
-template <class E> struct IsBFloat { static constexpr bool value = false; };
-template <> struct IsBFloat<bfloat16> { static constexpr bool value = true; };
-
 // multiply adds a product of pieces to sum. Each array is a lane's four terms.
 DEVICE void multiply(float (&sum)[4], const uint32* upper, const uint32* lower, const uint32* column) {
   mma_16x8x16<IsBFloat<T>::value>(sum, upper[0], lower[0], upper[1], lower[1], column[0], column[1]);
@@ -35,13 +32,3 @@ template <class Value> DEVICE void store_activation(T* to, Value value) {
   }
   store_pack((decltype(pairs)*)to, pairs);
 }
-
-// Tiles divides Out into patches of HEIGHT by 16 positions.
-template <int HEIGHT> struct Tiles {
-  static constexpr int down = (Out::h + HEIGHT - 1) / HEIGHT, across = (Out::w + 15) / 16, count = Out::n * Out::d * down * across;
-
-  static DEVICE Point corner(uint32 tile) {
-    const int w = take(tile, across) * 16, h = take(tile, down) * HEIGHT, d = take(tile, Out::d);
-    return {(int)tile, 0, d, h, w};
-  }
-};

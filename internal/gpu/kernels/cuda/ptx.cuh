@@ -78,3 +78,10 @@ __device__ __forceinline__ void load_matrices(unsigned (&a)[4], const void* from
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"((unsigned)__cvta_generic_to_shared(from)) : "memory");
 }
+
+// load_transposed reads four 8x8 matrices from shared memory, across a whole warp. Lane 8*m + j gives the aligned address
+// of row j of matrix m. With r and i as in mma_16x8x16, word m gets the elements (i, r) and (i+1, r) of that matrix.
+__device__ __forceinline__ void load_transposed(unsigned (&a)[4], const void* from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"((unsigned)__cvta_generic_to_shared(from)) : "memory");
+}
