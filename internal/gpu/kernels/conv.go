@@ -24,7 +24,10 @@ func (b *builder) conv(k *op.Key) {
 	if slices > 1 {
 		partial = b.reserveSlices(k, slices)
 	}
-	b.convDirect(k, "safednn_conv_direct_"+pass, min(ceilDiv(outputs*slices, 256), 1<<20), 256, partial, slices)
+	b.launch(launch{
+		file: "conv_direct.cu", name: "safednn_conv_direct_" + pass, defines: defines{"T": k.Operands[op.W].DType},
+		grid: dim{min(ceilDiv(outputs*slices, 256), 1<<20)}, block: dim{256},
+	}, convArgs(k, convAddend(k)), partial, slices)
 	if slices > 1 {
 		b.sumSlices(k, partial, slices)
 	}
@@ -42,13 +45,6 @@ func (b *builder) convCheck(k *op.Key, pass string, outputs int) {
 	}, convArgs(k, op.Residual), op.Index, seed())
 }
 
-func (b *builder) convDirect(k *op.Key, name string, blocks, threads int, partial driver.Arg, slices int) {
-	b.launch(launch{
-		file: "conv_direct.cu", name: name, defines: defines{"T": k.Operands[op.W].DType},
-		grid: dim{blocks}, block: dim{threads},
-	}, convArgs(k, convAddend(k)), partial, slices)
-}
-
 // reserveSlices returns room for partial weight gradients, each laid out like W.
 func (b *builder) reserveSlices(k *op.Key, slices int) driver.Arg {
 	w := &k.Operands[op.W]
@@ -57,7 +53,12 @@ func (b *builder) reserveSlices(k *op.Key, slices int) driver.Arg {
 
 // sumSlices finishes a weight gradient from its partial sums.
 func (b *builder) sumSlices(k *op.Key, partial driver.Arg, slices int) {
-	b.convDirect(k, "safednn_conv_sum_slices", ceilDiv(k.Operands[op.W].Len(), 32), 32*min(ceilDiv(slices, 8), 32), partial, slices)
+	w, sharers := &k.Operands[op.W], min(ceilDiv(slices, 8), 32)
+	across := max(8/sharers, 1) * 32
+	b.launch(launch{
+		file: "conv_slices.cu", name: "safednn_conv_slices", defines: defines{"T": w.DType},
+		grid: dim{ceilDiv(w.Len(), across)}, block: dim{across, sharers},
+	}, op.W, partial, w.Len(), slices, k.Has(op.Accumulate))
 }
 
 // convAddend returns the operand, perhaps absent, that is added to a convolution's result.

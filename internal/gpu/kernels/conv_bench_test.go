@@ -34,6 +34,11 @@ func convTargets() []op.Key {
 		keys = append(keys, k)
 	}
 	keys = append(keys, imageConv(128, 3, 224, 64, 7, 2).key(op.ConvWeight), imageConv(64, 3, 224, 64, 3, 1).key(op.ConvWeight))
+	for _, s := range [][2][]int{
+		{{1, 256, 128, 128}, {256, 256, 3, 3}}, {{64, 64, 56, 56}, {64, 64, 3, 3}}, {{64, 256, 14, 14}, {256, 256, 3, 3}}, {{2, 32, 64, 64, 64}, {32, 32, 3, 3, 3}},
+	} {
+		keys = append(keys, tf32Gradient(convShape{op.Float32, op.ChannelsLast, s[0], s[1], 1, 1}))
+	}
 	return append(keys, pointwiseLayers(128, 1)...)
 }
 

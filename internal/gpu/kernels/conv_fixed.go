@@ -43,7 +43,7 @@ func (l *Library) specializedConv(k *op.Key) []Variant {
 
 func (c *fixedConv) variants() (variants []Variant) {
 	if c.key.Kind == op.ConvWeight {
-		variants = slices.Concat(c.stemWeight(), c.thinWeight())
+		variants = slices.Concat(c.stemWeight(), c.tf32Weight(), c.thinWeight())
 	} else {
 		variants = slices.Concat(c.dot(), c.packedStem(), c.stem(), c.mma(), c.pointwise(), c.thin())
 	}
@@ -99,6 +99,18 @@ func (c *fixedConv) addend() op.Desc {
 // extent returns how many inputs along a spatial axis some neighbouring outputs meet through some neighbouring taps.
 func (c *fixedConv) extent(axis, outputs, taps int) int {
 	return (outputs-1)*c.key.Stride[axis] + (taps-1)*c.key.Dilation[axis] + 1
+}
+
+// resident returns how many blocks with that many bytes of shared memory fit on a multiprocessor.
+func (c *fixedConv) resident(shared int) int {
+	return (c.info.SharedMemory + reservedShared) / (shared + reservedShared)
+}
+
+// sliceCount returns into how many shares a weight gradient on tensor cores cuts its tiles, each of which adds some
+// products to every sum. It is the wanted number, unless the sums would then be long enough to lose accuracy.
+func sliceCount(tiles, products, wanted int) int {
+	const longestSum = 2048
+	return min(tiles, max(wanted, ceilDiv(tiles*products, longestSum)))
 }
 
 // variant launches safednn_conv_KERNEL from conv_KERNEL.cu, with the tuning beside the macros of conv_fixed.cuh.

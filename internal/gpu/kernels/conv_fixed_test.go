@@ -77,7 +77,7 @@ func offered(k *op.Key, multiprocessors int, l *Library, offer func(*fixedConv) 
 func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) Variant) {
 	c.lower = func(l *Library, k *op.Key) (Lowered, error) {
 		v := variant(l)
-		if l.info.Capability < 80 && slices.Contains([]string{"mma", "pointwise", "stem"}, strings.Fields(v.Name)[0]) {
+		if l.info.Capability < 80 && slices.Contains([]string{"mma", "pointwise", "stem", "tf32"}, strings.Fields(v.Name)[0]) {
 			return l.Lower(k)
 		}
 		return v.Build()
@@ -176,6 +176,45 @@ func TestConvStemWeightOfTargetLayers(t *testing.T) {
 	for _, s := range []convShape{imageConv(2, 3, 72, 64, 7, 2), imageConv(2, 3, 48, 16, 3, 2), imageConv(2, 3, 32, 64, 3, 1), imageConv(2, 3, 80, 64, 11, 4)} {
 		checkOffered(t, testCase{key: s.key(op.ConvWeight)}, 1, (*fixedConv).stemWeight)
 	}
+}
+
+func tf32Gradient(s convShape) op.Key {
+	k := s.key(op.ConvWeight)
+	k.Set(op.TF32, true)
+	return k
+}
+
+// The inputs are the float32 values just below those of TF32, so rounding costs no accuracy and truncating would show.
+func TestConvTF32Weight(t *testing.T) {
+	r := rand.New(rand.NewPCG(5, 1))
+	draws := convDraw{
+		dtypes: []op.DType{op.Float32}, groups: []int{1}, channels: []int{16, 48, 64}, filters: []int{32, 64, 128}, batches: []int{1, 2},
+		sizes: [][]int{{6, 1}, {7, 7}, {17, 9}, {8, 35}, {2, 9, 5}}, layouts: append(slices.Repeat(channelsLast, 5), op.ChannelsFirst), unaligned: true,
+	}
+	for done := 0; done < 14; {
+		c, multiprocessors := draws.draw(r, op.ConvWeight), oneOf(r, 1, 4, 132)
+		c.key.Set(op.TF32, true)
+		c.prepare = func(f *fixture) {
+			for _, s := range []op.Slot{op.X, op.Y} {
+				values := f.values(s)
+				f.set(s, func(i int) float64 {
+					return float64(math.Float32frombits(math.Float32bits(float32(values[i]))&^0x1fff - 1))
+				})
+			}
+		}
+		if n := len(offered(&c.key, multiprocessors, nil, (*fixedConv).tf32Weight)); n > 0 {
+			i := r.IntN(n)
+			checkVariant(t, fmt.Sprint(done), c, func(l *Library) Variant { return offered(&c.key, multiprocessors, l, (*fixedConv).tf32Weight)[i] })
+			done++
+		}
+	}
+}
+
+func TestConvTF32WeightNeedsThePolicy(t *testing.T) {
+	k := tf32Gradient(convShape{op.Float32, op.ChannelsLast, []int{1, 256, 128, 128}, []int{256, 256, 3, 3}, 1, 1})
+	require.NotEmpty(t, offered(&k, 132, nil, (*fixedConv).variants))
+	k.Set(op.TF32, false)
+	require.Empty(t, offered(&k, 132, nil, (*fixedConv).variants))
 }
 
 // The packed stem reads elements beside each window, which must not reach its output.

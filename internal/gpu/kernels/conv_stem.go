@@ -72,11 +72,7 @@ func (c *fixedConv) packedStem() []Variant {
 
 // stemWeight offers conv_stem_weight.cu.
 func (c *fixedConv) stemWeight() []Variant {
-	const (
-		sumRegisters   = 96
-		pixelRegisters = 32
-		mostRows       = 2048 // of 16 terms in a slice, above which sums in float32 lose accuracy
-	)
+	const sumRegisters, pixelRegisters = 96, 32
 	f, filters := &c.filter, c.out.Shape[1]
 	channels, slot := f.Shape[1], 8
 	if channels <= 4 && c.key.Stride[2]%2 == 0 && c.key.Dilation[2] == 1 { // every window then starts on 16 bytes
@@ -98,11 +94,11 @@ func (c *fixedConv) stemWeight() []Variant {
 			continue
 		}
 		shared := 4 * (16*rows*(width+8) + image*slot)
-		blocks, tiles := min(512/threads, (c.info.SharedMemory+reservedShared)/(shared+reservedShared)), c.spatialTiles(thinTile{h: rows, w: 16})
+		blocks, tiles := min(512/threads, c.resident(shared)), c.spatialTiles(thinTile{h: rows, w: 16})
 		if blocks == 0 {
 			continue
 		}
-		parts := min(tiles, max(blocks*c.info.Multiprocessors/(filters/width), ceilDiv(tiles*rows, mostRows)))
+		parts := sliceCount(tiles, rows, blocks*c.info.Multiprocessors/(filters/width))
 		variants = append(variants, c.variant("stem_weight", fmt.Sprintf("%dx%dx16", width, rows), dim{parts, filters / width}, threads,
 			defines{"TILE_M": tileM, "TILE_N": pieces, "TILE_H": rows, "SLOT": slot, "SLICES": parts, "BLOCKS": blocks, "SHARED": shared}))
 	}

@@ -127,18 +127,3 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_weight(Par
     }
   }
 }
-
-// The second stage of a weight gradient. Each lane takes one weight, and the block's warps share its slices.
-extern "C" __global__ void __launch_bounds__(1024) safednn_conv_sum_slices(Params p) {
-  __shared__ double sums[32][32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int64 len = p.w.len(), item = (int64)blockIdx.x * 32 + lane;
-  double sum = 0;
-#pragma unroll 4
-  for (int64 slice = warp; item < len && slice < p.slices; slice += warps) sum += p.partial[slice * len + item];
-  sums[warp][lane] = sum;
-  __syncthreads();
-  if (warp != 0 || item >= len) return;
-  for (int other = 1; other < warps; other++) sum += sums[other][lane];
-  finish(p, p.w, p.w.locate(item), sum);
-}

@@ -71,12 +71,12 @@ DEVICE Point in_point(Point o, Point tap) {
           o.w * Stride::w - Pad::w + tap.w * Dilation::w};
 }
 
-// Tiles divides Out into patches of HEIGHT by 16 positions.
-template <int HEIGHT> struct Tiles {
-  static constexpr int down = (Out::h + HEIGHT - 1) / HEIGHT, across = (Out::w + 15) / 16, count = Out::n * Out::d * down * across;
+// Tiles divides Out into patches of HEIGHT by WIDTH positions.
+template <int HEIGHT, int WIDTH = 16> struct Tiles {
+  static constexpr int down = (Out::h + HEIGHT - 1) / HEIGHT, across = (Out::w + WIDTH - 1) / WIDTH, count = Out::n * Out::d * down * across;
 
   static DEVICE Point corner(uint32 tile) {
-    const int w = take(tile, across) * 16, h = take(tile, down) * HEIGHT, d = take(tile, Out::d);
+    const int w = take(tile, across) * WIDTH, h = take(tile, down) * HEIGHT, d = take(tile, Out::d);
     return {(int)tile, 0, d, h, w};
   }
 };

@@ -60,6 +60,20 @@ __device__ __forceinline__ void mma_16x8x16(float (&c)[4], unsigned a0, unsigned
 #undef MMA
 }
 
+// float_to_tf32 rounds an operand of mma_16x8x8, which would otherwise truncate it. It needs sm_80.
+__device__ __forceinline__ unsigned float_to_tf32(float f) {
+  unsigned bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(f));
+  return bits;
+}
+
+// mma_16x8x8 is mma_16x8x16 for a 16x8 and an 8x8 matrix of TF32. With j = lane%4, a0 to a3 are the elements (r, j),
+// (r+8, j), (r, j+4) and (r+8, j+4), and b0 and b1 are (j, r) and (j+4, r).
+__device__ __forceinline__ void mma_16x8x8(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
 // copy_async starts to copy 16 aligned bytes from global to shared memory, or to write zeros unless valid. It needs sm_80.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
