@@ -47,12 +47,12 @@ func TestAShapeIsTunedWhenItRecurs(t *testing.T) {
 
 func TestTuningAbandonsARankingAtAHopelessEngine(t *testing.T) {
 	runs := 0
-	g := fake.New(t, fake.Engine{Index: 1, Micros: 2 * fast}, fake.Engine{Index: 2, Micros: fast},
-		fake.Engine{Index: 3, Micros: slow}, fake.Engine{Index: 4, Micros: 100 * slow, Run: counting(&runs)})
+	g := fake.New(t, fake.Engine{Index: 1, Micros: 2 * fast}, fake.Engine{Index: 2, Micros: slow}, fake.Engine{Index: 3, Micros: slow},
+		fake.Engine{Index: 4, Micros: fast}, fake.Engine{Index: 5, Micros: slow}, fake.Engine{Index: 6, Micros: 100 * slow, Run: counting(&runs)})
 	r := start(t, g, tuneAtOnce)
 	small.Check(t, r)
-	assert.Equal(t, "engine 2 (k2=7)", r.plan().Name)
-	assert.Contains(t, r.dropped("engine 4"), "far too slow")
+	assert.Equal(t, "engine 4 (k2=7)", r.plan().Name)
+	assert.Contains(t, r.dropped("engine 6"), "far too slow")
 	assert.Zero(t, runs)
 }
 
@@ -72,6 +72,14 @@ func TestTheModulesOwnKernelCanWin(t *testing.T) {
 	r := start(t, g, tuneAtOnce)
 	small.Check(t, r)
 	assert.Equal(t, "special kernel", r.plan().Name)
+}
+
+func TestANearTieGoesToCuDNN(t *testing.T) {
+	g := fake.New(t, misranked...)
+	g.Special = 0.99 * fast
+	r := start(t, g, tuneAtOnce)
+	small.Check(t, r)
+	assert.Equal(t, "engine 2 (k2=7)", r.plan().Name)
 }
 
 func TestPolicyFiltersEngines(t *testing.T) {

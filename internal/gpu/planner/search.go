@@ -18,6 +18,9 @@ import (
 // worthCompiling is the number of products from which even a first call may wait for cuDNN to compile an engine.
 const worthCompiling = 1e11
 
+// promising is how many engines at the top of a ranking may well be the best, however the others fare.
+const promising = 4
+
 // search finds the plan for one key.
 type search struct {
 	*lab
@@ -50,7 +53,7 @@ type candidate struct {
 // place is where a candidate stands when a shape is tuned.
 type place struct {
 	ranking int // from 1, the heuristic and form that listed it
-	rank    int
+	rank    int // from 0, and plus one for each earlier form
 }
 
 func (l *lab) newSearch(o *op.Op, k *op.Key, t terms) *search {
@@ -139,7 +142,6 @@ func (s *search) admit(c candidate, built *plan, err error) *plan {
 }
 
 func (s *search) tooLarge(name string, workspace int64, rank int) {
-	const promising = 4
 	s.cramped = s.cramped || rank < promising
 	s.drop(name, workspace, fmt.Errorf("its workspace of %s is over the limit of %s", alloc.Size(workspace), alloc.Size(s.limit)))
 }

@@ -151,24 +151,3 @@ func (g *Graph) Close() error {
 	}
 	return d.Notice(cmp.Or(g.destroyParts(), release(g.executable, d.Context.DestroyExecutable)), nil)
 }
-
-// KernelNames returns the kernels that a program launches, by capturing it. It returns none in a process that
-// shares CUDA with another library, whose synchronizing the context would fail while the capture is open.
-func (q *Queue) KernelNames(o *op.Op, p *Program, workspace uintptr) ([]string, error) {
-	d := q.device
-	d.Process.mu.Lock()
-	shared := d.shared != ""
-	d.Process.mu.Unlock()
-	if shared {
-		return nil, nil
-	}
-	s := driver.Submission{Stream: q.stream, Handle: q.handle, Slots: q.bind(nil, o, workspace)}
-	q.use.Lock() // nobody may query a stream that is being captured
-	graph, err := d.capture(q.stream, func() error { return p.run(d.Context, &s) })
-	q.use.Unlock()
-	if err != nil {
-		return nil, err
-	}
-	names, err := d.Context.KernelNames(graph)
-	return names, cmp.Or(err, d.Context.DestroyGraph(graph))
-}

@@ -55,19 +55,6 @@ func (q *Queue) Run(o *op.Op, p *Program, workspace uintptr) error {
 	return q.submit(o, p, nil, func(s *driver.Submission) error { return p.run(q.device.Context, s) })
 }
 
-// Repeat queues an operation several times, as one entry, after the program first and between two events.
-func (q *Queue) Repeat(o *op.Op, p *Program, workspace uintptr, times int, first *driver.Program, start, end driver.Event) error {
-	q.slots = q.bind(q.slots, o, workspace)
-	return q.marked(o, p, func() error {
-		c, s := q.device.Context, driver.Submission{Stream: q.stream, Handle: q.handle, Slots: q.slots, Program: first}
-		err := cmp.Or(c.Run(&s), c.RecordEvent(start, q.stream))
-		for i := 0; i < times && err == nil; i++ {
-			err = p.run(c, &s)
-		}
-		return cmp.Or(err, c.RecordEvent(end, q.stream))
-	})
-}
-
 // External records an operation whose work f queues.
 func (q *Queue) External(o *op.Op, f func(backend.Raw) error) error {
 	return q.marked(o, externalProgram(o), func() error { return q.device.lend(q.stream, f) })

@@ -1,0 +1,138 @@
+package planner
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/gpu/queue"
+	"github.com/safednn/safednn/internal/op"
+)
+
+var (
+	errOutOfTime = errors.New("the tuning budget ran out before it")
+	errOutranked = errors.New("cuDNN ranks it below an engine that was far too slow")
+)
+
+// timed is a plan with its microseconds for one call.
+type timed struct {
+	*plan
+	place
+	gpu, host float64 // on a stream
+	replayed  float64 // in a graph
+}
+
+// eager is the cost of a call among others: the slower of the GPU and the host, and a little of the other.
+func (t *timed) eager() float64 { return max(t.gpu, t.host) + min(t.gpu, t.host)/8 }
+
+// replay is the cost in a graph. Near ties go to cuDNN, whose engines lose less speed when a busy GPU lowers its clock.
+func (t *timed) replay() float64 {
+	const margin = 1.03
+	if t.recipe.Kernel != "" {
+		return margin * t.replayed
+	}
+	return t.replayed
+}
+
+// race times every plan briefly, which drops the slow ones cheaply, and then the best few with care.
+// A run cannot be interrupted, and the engines at the end of a ranking can be very slow on a large shape,
+// so past its promising ones a ranking is abandoned at the first that is hopeless.
+func (s *search) race(entrants []*timed, deadline time.Time) (results []*timed) {
+	best, abandoned := math.Inf(1), map[int]bool{}
+	for _, t := range entrants {
+		hopeless := 4*best + 1000
+		var err error
+		switch {
+		case abandoned[t.ranking]:
+			err = errOutranked
+		case s.fault != nil || len(results) >= atLeast && time.Now().After(deadline):
+			err = errOutOfTime
+		default:
+			err = s.heat(t, hopeless)
+		}
+		if err != nil {
+			s.drop(t.Name, t.Workspace, err)
+			continue
+		}
+		results, best = append(results, t), min(best, t.gpu)
+		abandoned[t.ranking] = t.gpu > hopeless && t.rank+1 >= promising
+	}
+	s.final(results, min(max(int(400/(best+1)), 1), 16), deadline)
+	return results
+}
+
+// heat times single runs of a plan.
+func (s *search) heat(t *timed, hopeless float64) (err error) {
+	// The first run loads the kernels, while the GPU waits for the host. It counts only if another would cost too much.
+	t.gpu, t.host, err = s.time(t.plan, 1, s.queue.Repeat)
+	if t.gpu -= t.host; err == nil && t.gpu < hopeless+10_000 {
+		t.gpu, t.host, err = s.time(t.plan, 1, s.queue.Repeat)
+	}
+	if err == nil && t.gpu < min(hopeless, 2000) { // a pause of the host can spoil a short one
+		err = s.improve(t, 1)
+	}
+	t.replayed = t.gpu
+	return err
+}
+
+// improve times a plan on the stream again, and keeps its best times.
+func (s *search) improve(t *timed, runs int) error {
+	gpu, host, err := s.time(t.plan, runs, s.queue.Repeat)
+	if err == nil {
+		t.gpu, t.host = min(t.gpu, gpu), min(t.host, host)
+	}
+	return err
+}
+
+// final times the plans that are close to the best in several rounds, as calls and in graphs.
+func (s *search) final(results []*timed, runs int, deadline time.Time) {
+	const finalists, rounds = 6, 3
+	var final []*timed
+	for _, cost := range []func(*timed) float64{(*timed).eager, (*timed).replay} {
+		slices.SortStableFunc(results, func(a, b *timed) int { return cmp.Compare(cost(a), cost(b)) })
+		for _, t := range results[:min(len(results), finalists)] {
+			if cost(t) < 1.25*cost(results[0])+3 && !slices.Contains(final, t) {
+				final = append(final, t)
+			}
+		}
+	}
+	for round := 0; round < rounds && (round == 0 || time.Now().Before(deadline)); round++ {
+		for _, t := range final {
+			if s.improve(t, runs) != nil {
+				continue // the checker finds out whether it can be used
+			}
+			if replayed, _, err := s.time(t.plan, runs, s.queue.Replay); err == nil && (round == 0 || replayed < t.replayed) {
+				t.replayed = replayed
+			}
+		}
+	}
+}
+
+// repeater is a way of queueing timed runs.
+type repeater func(o *op.Op, p *queue.Program, workspace uintptr, times int, first *driver.Program, start, end driver.Event) error
+
+// time runs a plan on the trial's operands. The stream is held up while the runs are queued,
+// so that the GPU's time leaves out the host's.
+func (s *search) time(p *plan, runs int, repeat repeater) (gpu, host float64, err error) {
+	const hostPerStep = 30 // microseconds, generously
+	delay, err := s.kernels.Delay(min(hostPerStep*(1+runs*len(p.Code.Steps())), 2000))
+	if err = cmp.Or(s.fault, err); err != nil {
+		return 0, 0, err
+	}
+	err = s.withWorkspace(p, func(workspace uintptr) error {
+		begun := time.Now()
+		if err := repeat(&s.call, &p.Program, workspace, runs, driver.NewProgram(delay), s.events[0], s.events[1]); err != nil {
+			return err
+		}
+		host = float64(time.Since(begun).Microseconds())
+		if err := s.queue.Drain(&s.call); err != nil {
+			return err
+		}
+		gpu, err = s.device.Context.Elapsed(s.events[0], s.events[1])
+		return err
+	})
+	return gpu / float64(runs), host / float64(runs), err
+}
