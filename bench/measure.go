@@ -89,6 +89,9 @@ func measure(dev *cudnn.Device, j job) (r result, err error) {
 		n *= 4
 	}
 	n = max(2, int(math.Round(share/each)))
+	for range j.Row.Settle {
+		seconds(n)
+	}
 	for range j.Row.Rounds {
 		r.Micros = append(r.Micros, 1e6*seconds(n)/float64(steps))
 	}

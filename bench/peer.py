@@ -305,13 +305,13 @@ def seconds(step: Callable[[], object], n: int) -> float:
     return (time.perf_counter() - start) / n
 
 
-def timings(step: Callable[[], object], window: float, rounds: int = 7) -> list[float]:
+def timings(step: Callable[[], object], window: float, rounds: int = 7, settle: int = 0) -> list[float]:
     wait()
     n = 1
     while (each := seconds(step, n)) * n < window / rounds / 4:
         n *= 4
     n = max(2, round(window / rounds / each))
-    return [1e6 * seconds(step, n) for _ in range(rounds)]
+    return [1e6 * seconds(step, n) for _ in range(settle + rounds)][settle:]
 
 
 def sample(t: Tensor) -> list[float]:
@@ -335,7 +335,7 @@ def measure(job: Job) -> Json:
         if GPU:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        result["micros"] = [t / repeat for t in timings(step, job.row["window"], job.row["rounds"])]
+        result["micros"] = [t / repeat for t in timings(step, job.row["window"], job.row["rounds"], job.row["settle"])]
         if GPU:
             result |= {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
     return result

@@ -26,6 +26,7 @@ type row struct {
 	Warmup   int           `json:"warmup"`  // steps before timing
 	Window   float64       `json:"window"`  // seconds of timing
 	Rounds   int           `json:"rounds"`  // timed loops that share them
+	Settle   int           `json:"settle"`  // untimed loops before those, in which the GPU finds the clock that it can sustain
 
 	group     string
 	tolerance float64 // of the error relative to the reference, in the Euclidean norm
@@ -122,8 +123,8 @@ func allRows(small bool) []row {
 		if r.tolerance == 0 {
 			r.tolerance = map[string]float64{"float32": 3e-3, "float16": 5e-3, "bfloat16": 3e-2}[r.DType]
 		}
-		if r.Repeat, r.Rounds = max(r.Repeat, 1), 7; small {
-			r.Repeat, r.Rounds, r.Warmup, r.Window = min(r.Repeat, 2), 1, 1, r.Window/100
+		if r.Repeat, r.Rounds, r.Settle = max(r.Repeat, 1), 7, 3; small {
+			r.Repeat, r.Rounds, r.Settle, r.Warmup, r.Window = min(r.Repeat, 2), 1, 0, 1, r.Window/100
 		}
 	}
 	return rows
@@ -183,7 +184,7 @@ func layerRows(shape func(...int) []int) (rows []row) {
 		if !slices.ContainsFunc(rows, func(r row) bool { return r.Name == name }) {
 			rows = append(rows, row{
 				Name: name, group: "layers", Kind: "conv", DType: "float16", Input: input, Convs: []convolution{c},
-				Repeat: 10, Warmup: 2, Window: 0.06, ours: ours, peer: graphs,
+				Repeat: 10, Warmup: 2, Window: 0.3, ours: ours, peer: graphs,
 			})
 		}
 	}
