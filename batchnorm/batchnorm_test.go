@@ -94,6 +94,33 @@ func TestHalfLayerKeepsFloat32AndNeedsNoOutput(t *testing.T) {
 	assert.Zero(t, s.Device().Stats().Tensors)
 }
 
+// In half types and channels-last, a layer saves the signs of its output in place of the output.
+func TestAResidualLayerHasTheGradientsOfTheFunctions(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, q *cudnn.Stream) {
+		for _, layout := range []tensor.Layout{tensor.ChannelsFirst, tensor.ChannelsLast} {
+			random := func(seed uint64, layout tensor.Layout) *tensor.Tensor {
+				return tensor.Contiguous(q, tensor.Randn(q, tensor.BFloat16, seed, 3, 24, 5, 7), layout)
+			}
+			x, residual, dy := random(1, tensor.ChannelsLast), random(2, tensor.ChannelsLast), random(3, layout)
+			l := must(batchnorm.New2d(q, 24, batchnorm.ReLU()))
+			y, saved := l.TrainAdd(q, x, residual)
+			require.NoError(t, tensor.Fill(q, y, math.NaN()))
+			dx, dresidual := l.BackwardAdd(q, saved, dy)
+
+			like := func(x *tensor.Tensor) *tensor.Tensor { return tensor.Full(q, x.DType(), math.NaN(), x.Shape()...) }
+			weight := l.Weight.Value()
+			cfg := batchnorm.Config{Training: true, ReLU: true, Weight: weight, Residual: residual, Mean: like(weight), InvStd: like(weight), Output: y}
+			want := batchnorm.Gradients{DX: like(x), DResidual: like(x), DWeight: like(weight)}
+			require.NoError(t, batchnorm.Forward(q, y, x, cfg))
+			require.NoError(t, batchnorm.Backward(q, want, dy, x, cfg))
+			values := func(x *tensor.Tensor) []float32 { return must(tensor.ToSlice[float32](t.Context(), q, x)) }
+			assert.Equal(t, values(want.DResidual), values(dresidual))
+			assert.InDeltaSlice(t, values(want.DX), values(dx), 1.0/32)
+			assert.InDeltaSlice(t, values(want.DWeight), values(l.Weight.Grad()), 1e-4)
+		}
+	})
+}
+
 func TestFoldErrors(t *testing.T) {
 	q := testdev.Open(t, "cpu")
 	c, bn := must(conv.NewConv1d(q, 2, 3, 1)), must(batchnorm.New(q, 3))

@@ -70,8 +70,13 @@ func (l *Layer) TrainAdd(q cudnn.Queue, x, residual *tensor.Tensor) (*tensor.Ten
 		vector := op.Dense(op.Accumulator(x.DType()), op.ChannelsFirst, x.Dim(1))
 		cfg.Mean, cfg.InvStd = (*tensor.Tensor)(c.New(op.Mean, vector)), (*tensor.Tensor)(c.New(op.InvStd, vector))
 	}
+	var signs *tensor.Tensor
+	if c.OK() && c.CanSaveSigns() {
+		signs = (*tensor.Tensor)(c.New(op.Signs, op.Dense(op.Uint8, op.ChannelsFirst, x.Len()/8)))
+	}
 	y := (*tensor.Tensor)(c.Result(likeInput(c, op.Y)))
-	return y, tensor.Saved{Layer: l, Tensors: []*tensor.Tensor{x, layer.Output(y, cfg.ReLU && residual != nil), cfg.Mean, cfg.InvStd}}
+	output := layer.Output(y, cfg.ReLU && residual != nil && signs == nil)
+	return y, tensor.Saved{Layer: l, Tensors: []*tensor.Tensor{x, output, cfg.Mean, cfg.InvStd, signs}}
 }
 
 // forward binds and checks the inputs of a forward pass.
@@ -120,10 +125,11 @@ func (l *Layer) backward(q cudnn.Queue, saved tensor.Saved, dy *tensor.Tensor) *
 		AccumulateDWeight: true, AccumulateDBias: true,
 	}
 	c, cfg := l.begin(q, op.BatchNorm)
-	var kept [4]*tensor.Tensor
+	var kept [5]*tensor.Tensor
 	layer.Unpack(c, saved, l, kept[:])
 	cfg.Output, cfg.Mean, cfg.InvStd, cfg.Training = kept[1], kept[2], kept[3], kept[2] != nil
 	cfg.bindBackward(c, &g, dy, kept[0])
+	c.Maybe(op.Signs, inner(kept[4]))
 	check(c)
 	return c
 }

@@ -158,13 +158,17 @@ func (n *norm) sampleValue(c *cell, position int) op.Sample {
 	if !n.Has(op.Gradient) {
 		t := tally{c.forward(x), size*c.weight*size*c.weight + c.bias*c.bias}
 		t.add(value(op.Residual))
-		return t.sample(position, value(op.Y), n.Fn)
+		y := value(op.Y)
+		if signs := operand(n.Op, op.Signs); signs.present() && (sign(signs, n.x.logical(position, allAxes)) == 1) != (y > 0) {
+			y = math.NaN()
+		}
+		return t.sample(position, y, n.Fn)
 	}
 	if !n.Operands[op.DX].Present() {
 		return op.Sample{}
 	}
 	dy := value(op.DY)
-	if y := choose(n.Operands[op.Y].Present(), value(op.Y), c.forward(x)); n.Fn == op.ReLU {
+	if y := choose(n.open.present(), n.open.get(n.open.logical(position, allAxes)), c.forward(x)); n.Fn == op.ReLU {
 		dy = choose(y > 0, dy, 0)
 	}
 	scale := math.Hypot(dy*c.weight, math.Hypot(c.offset, c.slope*size)) * c.invStd

@@ -37,6 +37,7 @@ func (c *cell) forward(x float64) float64   { return c.normalize(x)*c.weight + c
 type norm struct {
 	*op.Op
 	x      *tensor
+	open   *tensor // in a backward pass, positive where the ReLU was open; absent if X has to tell
 	cells  []cell
 	cellOf *tensor // X's shape, with the numbers of the cells as its offsets
 	within axes    // the axes that stay in a cell
@@ -48,6 +49,9 @@ type norm struct {
 func newNorm(o *op.Op) *norm {
 	x := operand(o, op.X)
 	n := &norm{Op: o, x: x, cellOf: &tensor{}, within: allAxes &^ 0b10, group: 1, live: o.Has(op.Training)}
+	if n.open = operand(o, op.Y); o.Has(op.Gradient) && o.Operands[op.Signs].Present() {
+		n.open = unpackSigns(operand(o, op.Signs), x)
+	}
 	channels := x.Shape[1]
 	cells := channels
 	n.cellOf.Strides[1] = 1
@@ -122,6 +126,7 @@ func normalize(o *op.Op) {
 		activate(o.Fn, 0, values)
 		store(r[0], values, false)
 	}, operand(o, op.Y), n.x, n.cellOf, operand(o, op.Residual))
+	packSigns(operand(o, op.Signs), operand(o, op.Y))
 }
 
 func (n *norm) saveStatistics() {
@@ -147,7 +152,7 @@ func (n *norm) saveStatistics() {
 
 // upstream returns the tensors that inputs reads.
 func (n *norm) upstream() []*tensor {
-	return []*tensor{n.x, n.cellOf, operand(n.Op, op.DY), operand(n.Op, op.Y)}
+	return []*tensor{n.x, n.cellOf, operand(n.Op, op.DY), n.open}
 }
 
 // inputs returns a row of X, and of the gradient that passes the activation.

@@ -105,6 +105,9 @@ func (k *Key) checkNormShapes() *errs.Error {
 			return e
 		}
 	}
+	if d := &k.Operands[Signs]; d.Present() && 8*d.Bytes() != x.Len() {
+		return errs.New(errs.ErrShape, "the saved signs are for another input than %v: pass the saved value as TrainAdd returned it", x.Dims())
+	}
 	if d := &k.Operands[State]; d.Present() && d.Len() != 1 {
 		return errs.New(errs.ErrShape, "the count of batches is %v: it must have one element", d.Dims())
 	}
@@ -112,6 +115,14 @@ func (k *Key) checkNormShapes() *errs.Error {
 		return errs.New(errs.ErrShape, "input %v has 1 value per channel, and a variance needs 2: use a larger batch (drop a last batch of 1), or the running statistics", x.Dims())
 	}
 	return nil
+}
+
+// CanSaveSigns reports whether a forward pass can write Signs, given a Y that is like X.
+// Each byte must come from one aligned vector.
+func (k *Key) CanSaveSigns() bool {
+	x, residual := &k.Operands[X], &k.Operands[Residual]
+	vectors := func(d *Desc) bool { return d.Present() && d.Is(ChannelsLast) && d.Align == MaxAlign }
+	return k.Fn == ReLU && vectors(x) && vectors(residual) && x.DType.Size()*8 == MaxAlign && x.Shape[1]%8 == 0 && x.Len() > 0
 }
 
 // WrongChannels is the error for an input to a batch norm that does not have the channels that who wants.

@@ -27,7 +27,7 @@ func (o *Op) Case(plan string) string {
 	if o.Kind == BatchNorm {
 		c.Op, c.Training, c.Cumulative = CaseBatchNorm, o.Has(Training), o.Has(Cumulative)
 		c.Eps, c.Momentum = new(o.Scalars[0]), new(o.Scalars[1])
-		c.Residual = c.Residual || c.Backward && (has(Y) || has(DResidual))
+		c.Residual = c.Residual || c.Backward && (has(Y) || has(Signs) || has(DResidual))
 	} else {
 		c.setConv(o, w)
 	}

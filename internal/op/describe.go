@@ -11,7 +11,7 @@ var roles = [Slots]string{
 	X: "input", W: "weight", Y: "output", Bias: "bias", Residual: "residual",
 	DX: "dx", DW: "dweight", DY: "dy", DBias: "dbias", DResidual: "dresidual",
 	RunningMean: "running mean", RunningVar: "running variance", Mean: "saved mean", InvStd: "saved invstd",
-	Index: "indices", State: "state",
+	Index: "indices", State: "state", Signs: "saved signs",
 }
 
 // Role returns what the caller knows an operand as.

@@ -58,6 +58,9 @@ const (
 	// DX, DW, DBias and DResidual that are present. Accumulate applies to DX, AccumulateDW to DW and AccumulateDB to
 	// DBias. With ReLU, DY counts only where Y > 0; if Y is absent there was no residual, and it is recomputed with Bias.
 	// DX or DResidual may be the same view as DY.
+	//
+	// Signs can stand in for Y there, at a sixteenth of its size. It is dense uint8, and bit i%8 of byte i/8 is set where
+	// the element at offset i in X's layout has Y > 0. A forward pass writes it, if [Key.CanSaveSigns].
 	BatchNorm
 
 	// GroupNorm normalizes X over each sample's Groups groups of channels, then applies the optional W and Bias.
@@ -176,11 +179,11 @@ func (k *Key) Writes(s Slot) bool {
 	case k.Has(Gradient):
 		return s == DX || s == DW || s == DBias || s == DResidual
 	case k.Kind == BatchNorm && k.Has(Training), k.Kind == GroupNorm:
-		return s == Y || s == Mean || s == InvStd || s == RunningMean || s == RunningVar || s == State
+		return s == Y || s == Mean || s == InvStd || s == RunningMean || s == RunningVar || s == State || s == Signs
 	case k.Kind == SumSquares:
 		return s == State
 	}
-	return s == Y || s == DX
+	return s == Y || s == DX || s == Signs
 }
 
 // Reports tells whether the operation can report [BadData].

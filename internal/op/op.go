@@ -27,6 +27,7 @@ const (
 	InvStd
 	Index
 	State
+	Signs
 	Slots // the number of slots
 )
 
@@ -149,7 +150,8 @@ type BadData struct {
 // SamplePosition(g, Axis/SamplesPerChannel, C, Seed). Its statistics and sums are recomputed from X and DY.
 // Its first two samples are of Mean and InvStd in a training forward pass, and of DW and DBias in a backward pass
 // (all zero where that operand is absent). The others are of Y, or of DX, at SamplePosition(i, SamplesPerChannel-2,
-// values per channel, Seed+g). Scale is the size against which rounding errors in that value should be judged.
+// values per channel, Seed+g). A wrong bit in Signs makes Got NaN.
+// Scale is the size against which rounding errors in that value should be judged.
 type Sample struct {
 	Position  float64 // in logical row-major order
 	Got, Want float64

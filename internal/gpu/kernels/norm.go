@@ -72,12 +72,14 @@ func (n *norm) forward() {
 		n.pass("moments", n.types())
 		n.merge("statistics", n.statistics(), n.group*n.shares, n.types(op.RunningMean, op.RunningVar))
 	}
-	n.pass("forward", n.affine(defines{"RESIDUAL": n.has(op.Residual), "RELU": n.key.Fn == op.ReLU}))
+	n.pass("forward", n.affine(defines{"RESIDUAL": n.has(op.Residual), "RELU": n.key.Fn == op.ReLU, "SIGNS": n.has(op.Signs)}))
 }
 
 func (n *norm) backward() {
 	mask := "UNMASKED"
 	switch {
+	case n.has(op.Signs):
+		mask = "FROM_SIGNS"
 	case n.key.Fn == op.ReLU && n.has(op.Y):
 		mask = "FROM_Y"
 	case n.key.Fn == op.ReLU:
@@ -150,7 +152,7 @@ func (n *norm) params() []any {
 	for _, s := range []op.Slot{op.X, op.Y, op.Residual, op.DX, n.dy, op.DResidual} {
 		operands = append(operands, s, !k.Operands[s].Is(n.layout))
 	}
-	for _, s := range []op.Slot{op.W, op.Bias, op.DW, op.DBias, op.RunningMean, op.RunningVar, op.State} {
+	for _, s := range []op.Slot{op.W, op.Bias, op.DW, op.DBias, op.RunningMean, op.RunningVar, op.State, op.Signs} {
 		operands = append(operands, optionalOperand(k, s))
 	}
 	return []any{operands, n.mean, n.invStd, n.partials, n.slopes, scalar(0), scalar(1),

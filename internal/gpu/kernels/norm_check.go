@@ -34,7 +34,7 @@ func (b *builder) checkBatchNorm(k *op.Key) {
 		}
 		args = append(args, optionalOperand(k, s), d.DType == x.DType, strides, op.Roundoff(d.DType))
 	}
-	args = append(args, op.Index, b.reserve(groups*sums*parts*op.Float64.Size()), x.Shape[1], plane, values, groups, parts,
+	args = append(args, optionalOperand(k, op.Signs), op.Index, b.reserve(groups*sums*parts*op.Float64.Size()), x.Shape[1], plane, values, groups, parts,
 		k.Has(op.Training), k.Has(op.Gradient), k.Fn == op.ReLU, scalar(0), op.Roundoff(op.Accumulator(x.DType)), seed())
 
 	run := func(stage, blocks int) {

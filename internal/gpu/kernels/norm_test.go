@@ -21,6 +21,8 @@ func normKey(x op.Desc, flags op.Flag, fn op.Fn, slots ...op.Slot) op.Key {
 		switch s {
 		case op.Y, op.Residual, op.DX, op.DY, op.DResidual:
 			k.Operands[s] = x
+		case op.Signs:
+			k.Operands[s] = op.Dense(op.Uint8, op.ChannelsFirst, x.Len()/8)
 		case op.State:
 			k.Operands[s] = op.Dense(op.Int64, op.ChannelsFirst, 1)
 		default:
@@ -138,6 +140,34 @@ func randomNorm(rng *rand.Rand, dtype op.DType, gradient, grouped bool) testCase
 		c.key.Operands[out], c.same = k.Operands[in], map[op.Slot]op.Slot{out: in}
 	}
 	return c
+}
+
+// signedPasses returns the passes of a layer that saves Signs.
+func signedPasses(x op.Desc) (forward, backward op.Key) {
+	forward, backward = normPasses(x, op.ReLU, true)
+	signs := normKey(x, 0, 0, op.Signs).Operands[op.Signs]
+	forward.Operands[op.Signs], backward.Operands[op.Signs], backward.Operands[op.Y] = signs, signs, op.Desc{}
+	return forward, backward
+}
+
+func TestNormSigns(t *testing.T) {
+	for i, shape := range [][]int{{3, 8}, {8, 64, 14, 14}, {3, 264, 5, 9}} {
+		x := op.Dense(halfTypes[i%2], op.ChannelsLast, shape...)
+		forward, backward := signedPasses(x)
+		require.True(t, forward.CanSaveSigns())
+		check(t, fmt.Sprint(shape, " forward"), testCase{key: forward, scalars: normScalars, verify: func(t *testing.T, f *fixture) {
+			signs, y := f.values(op.Signs), f.regions[op.Y]
+			for i, v := range f.read(region{Desc: op.Dense(y.DType, op.ChannelsFirst, y.Len()), start: y.start}) {
+				require.Equal(t, v > 0, int(signs[i/8])>>(i%8)&1 == 1, "element %d", i)
+			}
+		}})
+		transposed, unaligned, plain := backward, backward, backward
+		transposed.Operands[op.DY], unaligned.Operands[op.DY].Align, plain.Operands[op.DResidual] = x.Like(x.DType, op.ChannelsFirst), 4, op.Desc{}
+		for name, k := range map[string]op.Key{"backward": backward, "transposed": transposed, "unaligned": unaligned, "no residual": plain} {
+			check(t, fmt.Sprint(shape, " ", name), testCase{key: k, scalars: normScalars,
+				prepare: func(f *fixture) { f.set(op.Signs, func(int) float64 { return float64(f.rng.IntN(256)) }) }})
+		}
+	}
 }
 
 func TestCaseC1HugeBatchInference(t *testing.T) {
@@ -264,6 +294,25 @@ func TestBatchNormCheck(t *testing.T) {
 						}
 					}})
 			}
+		}
+	}
+}
+
+func TestBatchNormCheckReadsSigns(t *testing.T) {
+	forward, backward := signedPasses(op.Dense(op.BFloat16, op.ChannelsLast, 6, 8, 32, 24))
+	for pass, k := range map[string]op.Key{"forward": checkOf(forward), "backward": checkOf(backward)} {
+		for _, flipped := range []bool{false, true} {
+			check(t, fmt.Sprint(pass, flipped), testCase{key: withOperandsOf(withOperandsOf(k, forward), backward), scalars: normScalars, lower: inOrder(k),
+				prepare: func(f *fixture) {
+					f.onCPU(&forward)
+					f.onCPU(&backward)
+					signs := f.values(op.Signs)
+					f.set(op.Signs, func(i int) float64 { return float64(int(signs[i]) ^ 255*bit(flipped)) })
+				},
+				verify: func(t *testing.T, f *fixture) {
+					worst := worstErrors(&k, f.values(op.Index))
+					require.Equal(t, !flipped, max(worst[op.Y], worst[op.DX]) < 1, "%v", worst)
+				}})
 		}
 	}
 }

@@ -165,6 +165,8 @@ func (s *search) fillTrial() error {
 	for slot := range op.Slots {
 		switch d := &o.Operands[slot]; {
 		case !d.Present():
+		case slot == op.Signs: // the bits of random numbers will do
+			r.random(new(op.Dense(op.BFloat16, op.ChannelsFirst, (d.Len()+1)/2)), o.Ptr[slot], -1, 1)
 		case !d.DType.IsFloat():
 			r.fill(d, o.Ptr[slot], 0)
 		case slot == op.RunningVar || slot == op.W && o.Kind == op.BatchNorm:

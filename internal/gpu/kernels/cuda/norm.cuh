@@ -29,6 +29,7 @@ struct Params {
   Tensor x, y, residual, dx, dy, dresidual;
   void *weight, *bias, *dweight, *dbias, *running_mean, *running_var;
   int64* seen;  // the count of batches, State
+  uint8* signs;
   Real *mean, *invstd;
   Pair* partials;  // [batches][channels][shares]
   Pair* slopes;    // for each statistic, the means of weight * DY and of that times the normalized X

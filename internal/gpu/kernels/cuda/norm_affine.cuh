@@ -3,7 +3,7 @@
 #include "norm_walk.cuh"
 
 // Mask is how the backward pass learns where a ReLU was open.
-enum Mask { UNMASKED, FROM_Y, FROM_X };
+enum Mask { UNMASKED, FROM_Y, FROM_X, FROM_SIGNS };
 
 // Affine is a channel's normalization. The backward pass repeats it to the bit, to find the same ReLU mask.
 // FROZEN takes it from the running statistics.
@@ -18,9 +18,21 @@ struct Affine {
   }
 
   DEVICE Real operator()(Real x) const { return fma(x - mean, scale, bias); }
+};
 
-  // masked returns dy where the ReLU passed its input on.
-  DEVICE Real masked(Mask mask, Real dy, Real x, Real y) const {
-    return mask == UNMASKED || (mask == FROM_Y ? y : (*this)(x)) > 0 ? dy : 0;
+// Gate is what tells where the ReLU was open in a Vector.
+template <Mask FROM> struct Gate {
+  Vector y;
+  uint32 signs;
+
+  DEVICE void fetch(const Params& p, int64 offset) {
+    if (FROM == FROM_Y) y = load(p, p.y, offset);
+    if (FROM == FROM_SIGNS) signs = p.signs[(uint64)offset / 8];
+  }
+
+  // pass returns element i of dy if the ReLU passed its input on.
+  DEVICE Real pass(const Affine& affine, const Vector& dy, const Vector& x, int64 offset, int i) const {
+    if (FROM == FROM_SIGNS) return signs >> (VECTOR == 8 ? 0 : (uint32)offset % 8) >> i & 1 ? dy[i] : 0;
+    return FROM == UNMASKED || (FROM == FROM_Y ? y[i] : affine(x[i])) > 0 ? dy[i] : 0;
   }
 };

@@ -25,19 +25,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_bac
   if (walk.owner) owned = {Affine::of(p, walk.channel, walk.statistic), FROZEN ? Correction{} : Correction::of(p, walk.statistic)};
   walk.share(owned, lanes);
   while (walk.rows > 0) {
-    Vector x[N] = {}, dy[N] = {}, y[N] = {}, old[N] = {};
+    Vector x[N] = {}, dy[N] = {}, old[N] = {};
+    Gate<MASK> gate[N] = {};
     walk.round<N>(
         [&](int slot, int64 at) {
           dy[slot] = load(p, p.dy, at);
           if (READS_X) x[slot] = load(p, p.x, at);
-          if (MASK == FROM_Y) y[slot] = load(p, p.y, at);
+          gate[slot].fetch(p, at);
           if (ACCUMULATE) old[slot] = load(p, p.dx, at);
         },
         [&](int slot, int64 at) {
           store(p, p.dx, at, [&](int i) {
             const auto& [affine, correction] = lanes[i % LANES];
             Real dx = FROZEN ? 0 : (x[slot][i] - affine.mean) * correction.slope + correction.offset;
-            dx += affine.scale * affine.masked(MASK, dy[slot][i], x[slot][i], y[slot][i]);
+            dx += affine.scale * gate[slot].pass(affine, dy[slot], x[slot], at, i);
             return ACCUMULATE ? dx + old[slot][i] : dx;
           });
         });

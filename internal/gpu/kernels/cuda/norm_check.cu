@@ -13,8 +13,9 @@ struct View {
   int64 strides[3];
   double roundoff;
 
+  DEVICE int64 offset(int64 sample, int64 channel, int64 place) const { return sample * strides[0] + channel * strides[1] + place * strides[2]; }
   DEVICE double at(int64 sample, int64 channel, int64 place) const {
-    int64 i = sample * strides[0] + channel * strides[1] + place * strides[2];
+    int64 i = offset(sample, channel, place);
     return narrow ? widen(((const T*)data)[i]) : ((const Acc<T>*)data)[i];
   }
   DEVICE double of(int64 channel, double absent) const { return data ? at(0, channel, 0) : absent; }
@@ -26,6 +27,7 @@ struct Sample {
 
 struct Params {
   View x, y, residual, dx, dy, weight, bias, dweight, dbias, running_mean, running_var, mean, invstd;
+  const uint8* signs;
   Sample* samples;
   double* sums;  // [groups][SUMS][parts]
   int64 channels, plane, values, groups, parts;
@@ -49,12 +51,14 @@ struct Channel {
   double weight, bias, mean, deviation, invstd;
 
   DEVICE double normalized(int64 n, int64 s) const { return (p.x.at(n, c, s) - mean) * invstd; }
+  DEVICE bool sign(int64 n, int64 s) const { return p.signs[p.x.offset(n, c, s) / 8] >> p.x.offset(n, c, s) % 8 & 1; }
 
-  // gradient is DY behind the ReLU. Without Y, the mask is defined by the statistics that the forward pass saved,
+  // gradient is DY behind the ReLU. Without Y or Signs, the mask is defined by the statistics that the forward pass saved,
   // and the error is all of DY where rounding could turn it.
   DEVICE Value gradient(int64 n, int64 s) const {
     double dy = p.dy.at(n, c, s);
     if (!p.relu) return {dy, 0};
+    if (p.signs) return {sign(n, s) ? dy : 0, 0};
     if (p.y.data) return {p.y.at(n, c, s) > 0 ? dy : 0, 0};
     double product = weight * (p.training ? (p.x.at(n, c, s) - p.mean.of(c, 0)) * p.invstd.of(c, 0) : normalized(n, s));
     return {product + bias > 0 ? dy : 0, fabs(product + bias) < 8 * p.roundoff * fabs(product) ? fabs(dy) : 0};
@@ -143,6 +147,7 @@ extern "C" __global__ void safednn_norm_check(Params p) {
     double step = output.roundoff == 0x1p-11 ? 0x1p-24 : sizeof(T) == 8 ? 0x1p-1022 : 0x1p-126;
     double scale = fabs(value.want) + (value.error + step) / (8 * output.roundoff + 64 * p.roundoff);
     sample = {(double)position, output.at(n, c, s), value.want, scale};
+    if (p.signs && !p.gradient && threadIdx.x >= 2 && channel.sign(n, s) != (sample.got > 0)) sample.got = __longlong_as_double(-1);
   }
   p.samples[group * SAMPLES + threadIdx.x] = sample;
 }

@@ -1,4 +1,5 @@
 // Forward, last step, and all of inference: Y from X and, with RESIDUAL, the residual, through an optional RELU.
+// With SIGNS it also writes those.
 #include "norm_affine.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_forward(Params p) {
@@ -14,11 +15,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_for
           if (RESIDUAL) residual[slot] = load(p, p.residual, at);
         },
         [&](int slot, int64 at) {
-          store(p, p.y, at, [&](int i) {
+          const auto stored = store(p, p.y, at, [&](int i) {
             Real y = affine[i % LANES](x[slot][i]);
             if (RESIDUAL) y += residual[slot][i];
             return RELU ? relu(y) : y;
           });
+          static_assert(!SIGNS || VECTOR == 8, "a thread writes whole bytes");
+          uint32 signs = 0;
+#pragma unroll
+          for (int i = 0; i < VECTOR; i++) signs |= (widen(stored.v[i]) > 0) << i;
+          if (SIGNS) p.signs[(uint64)at / 8] = signs;
         });
   }
 }

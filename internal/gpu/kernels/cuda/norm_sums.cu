@@ -15,19 +15,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_sum
   walk.share(owned, affine);
   Sums sums[LANES] = {};
   while (walk.rows > 0) {
-    Vector x[N] = {}, dy[N] = {}, y[N] = {};
+    Vector x[N] = {}, dy[N] = {};
+    Gate<MASK> gate[N] = {};
     Sums latest[LANES] = {};  // short sums round less
     walk.round<N>(
         [&](int slot, int64 at) {
           x[slot] = load(p, p.x, at), dy[slot] = load(p, p.dy, at);
-          if (MASK == FROM_Y) y[slot] = load(p, p.y, at);
+          gate[slot].fetch(p, at);
         },
         [&](int slot, int64 at) {
           Real masked[VECTOR];
 #pragma unroll
           for (int i = 0; i < VECTOR; i++) {
             const Affine& a = affine[i % LANES];
-            masked[i] = a.masked(MASK, dy[slot][i], x[slot][i], y[slot][i]);
+            masked[i] = gate[slot].pass(a, dy[slot], x[slot], at, i);
             latest[i % LANES].add({masked[i], masked[i] * (x[slot][i] - a.mean)});
           }
           if (RESIDUAL) store(p, p.dresidual, at, [&](int i) { return masked[i]; });

@@ -34,12 +34,13 @@ DEVICE T* address(const Params& p, const Tensor& t, int64 offset) {
 
 DEVICE Vector load(const Params& p, const Tensor& t, int64 offset) { return *(const Vector*)address(p, t, offset); }
 
-// store writes value(0) to value(VECTOR-1).
-template <class F> DEVICE void store(const Params& p, const Tensor& t, int64 offset, F value) {
+// store writes value(0) to value(VECTOR-1), and returns them as they are stored.
+template <class F> DEVICE Pack<T, VECTOR> store(const Params& p, const Tensor& t, int64 offset, F value) {
   Pack<T, VECTOR> pack;
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) pack.v[i] = narrow<T>(value(i));
   store_pack((Pack<T, VECTOR>*)address(p, t, offset), pack);
+  return pack;
 }
 
 // Cursor steps through the offsets of a thread's rows.
