@@ -10,6 +10,7 @@ import (
 type volumes struct {
 	indexing
 	in, out  op.Desc // the shapes of the forward pass
+	grid     op.Desc // what the threads cover: the output, unless a kernel takes it in cells
 	from, to op.Slot
 	width    int
 	key      *op.Key
@@ -21,6 +22,7 @@ func (b *builder) volumes(k *op.Key) volumes {
 	if k.Has(op.Gradient) {
 		v.from, v.to, v.in, v.out = op.DY, op.DX, k.Operands[op.DX].Volume(), k.Operands[op.DY].Volume()
 	}
+	v.grid = k.Operands[v.to].Volume()
 	var reaches []int
 	for a := range 3 {
 		in, out := v.in.Shape[2+a], v.out.Shape[2+a]
@@ -60,11 +62,10 @@ func (v *volumes) volume(s op.Slot) []any {
 	return []any{s, d.Strides[:5]}
 }
 
-// run launches a kernel on the points of the output. Its Params are those points, the geometry, the input, the output
+// run launches a kernel on the grid. Its Params are those points, the geometry, the input, the output
 // and the rest.
 func (v *volumes) run(b *builder, file, name string, geometry []any, rest ...any) {
-	to := v.key.Operands[v.to].Volume()
-	threads, points := v.points(&to)
+	threads, points := v.points(&v.grid)
 	b.launch(launch{file: file, name: name, defines: v.defines}.cover(threads), points, geometry, v.volume(v.from), v.volume(v.to), rest)
 }
 
@@ -90,6 +91,9 @@ func (b *builder) pool(k *op.Key) {
 	name, marks := "safednn_pool", []any{make([]int, 6)}
 	if k.Has(op.Gradient) {
 		name = "safednn_pool_gradient"
+		for a := 0; a < 3 && kernel != 0; a++ {
+			v.grid.Shape[2+a] = ceilDiv(v.in.Shape[2+a]+k.Pad[a]%k.Stride[a], k.Stride[a])
+		}
 	}
 	if k.Has(op.Gradient) && k.Fn == op.Max {
 		layout := k.Operands[op.X].Layout()
@@ -123,9 +127,9 @@ func (v *volumes) fixedWindow() (kernel, stride int) {
 	if k.Has(op.Adaptive) || k.Dilation != op.Unit.Dilation || v.in.Len() == 0 || v.out.Len() == 0 {
 		return 0, 0
 	}
-	for a, taps := 0, 1; a < 3; a++ {
-		taps *= k.Kernel[a]
-		if taps > mostTaps || k.Stride[a] > 9 || k.Pad[a] >= k.Kernel[a] || (v.out.Shape[2+a]-1)*k.Stride[a]-k.Pad[a] >= v.in.Shape[2+a] {
+	for a, taps, cell := 0, 1, 1; a < 3; a++ {
+		taps, cell = taps*k.Kernel[a], cell*k.Stride[a]
+		if max(taps, cell) > mostTaps || k.Pad[a] >= k.Kernel[a] || (v.out.Shape[2+a]-1)*k.Stride[a]-k.Pad[a] >= v.in.Shape[2+a] {
 			return 0, 0
 		}
 		kernel, stride = kernel*10+k.Kernel[a], stride*10+k.Stride[a]

@@ -95,6 +95,7 @@ func TestPoolSmallWindows(t *testing.T) {
 		{op.Max, nhwc(op.BFloat16, 2, 8, 5, 6, 7), [3]int{2, 2, 2}, [3]int{2, 2, 2}},
 		{op.Max, nchw(op.Float32, 2, 3, 1, 9, 11), [3]int{1, 3, 2}, [3]int{1, 1, 3}},
 		{op.Max, nhwc(op.Float64, 2, 4, 1, 6, 7), [3]int{1, 2, 2}, [3]int{1, 2, 2}},
+		{op.Max, nchw(op.Float32, 2, 3, 1, 1, 23), [3]int{1, 1, 7}, [3]int{1, 1, 2}},
 		{op.Average, nhwc(op.Float32, 2, 4, 1, 10, 9), [3]int{1, 3, 3}, [3]int{1, 2, 2}},
 		{op.Average, nchw(op.Float16, 2, 3, 1, 9, 11), [3]int{1, 3, 2}, [3]int{1, 1, 3}},
 	} {

@@ -18,7 +18,7 @@ struct Params {
   Volume<Mark> marks;
 };
 
-DEVICE Coord digit(int digits, int axis) { return digits / (axis == 0 ? 100 : axis == 1 ? 10 : 1) % 10; }
+DEVICE constexpr Coord digit(int digits, int axis) { return digits / (axis == 0 ? 100 : axis == 1 ? 10 : 1) % 10; }
 DEVICE Coord divide_up(Coord n, Coord d) { return (n + d - 1) / d; }
 
 // Window is the inputs of one output along an axis. A FIXED one reaches outside the input; any other is clipped.
@@ -127,25 +127,69 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p
 }
 #endif
 
-// Readers is the outputs whose windows span one input along an axis, from the last back. FIXED ones are not clipped.
+// Share is what one window gives to the gradients of its inputs.
+struct Share {
+  Pack<T, V> dy;
+  Pack<Mark, V> marks;
+  Number weight;
+
+  DEVICE Share(const Params& p, const Point& i, Coord od, Coord oh, Coord ow) : dy(p.from.load(i, od, oh, ow)) {
+    if (MAXIMUM) marks = p.marks.load(i, od, oh, ow);
+    else weight = Windows(p, od, oh, ow).weight();
+  }
+
+  DEVICE void add_to(Total& total, Mark mark) const {
+    if (!MAXIMUM) return total.add(dy, weight);
+#pragma unroll
+    for (int j = 0; j < V; j++)
+      if (marks.v[j] == mark) total.sum[j] += widen(dy.v[j]);
+  }
+};
+
+#if KERNEL
+// A thread's point is a cell of STRIDE inputs, counted from the start of the padding. The same windows reach all of
+// them, each through a tap that is a constant.
+extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Params p) {
+  constexpr int KD = digit(KERNEL, 0), KH = digit(KERNEL, 1), KW = digit(KERNEL, 2), SD = digit(STRIDE, 0), SH = digit(STRIDE, 1), SW = digit(STRIDE, 2);
+  if (thread_index() >= p.points.count) return;
+  Point cell = p.points[thread_index()];
+#pragma unroll
+  for (int a = 0; a < 3; a++) cell.at[a] += (Index)p.axis[a].pad / digit(STRIDE, a);  // those that hold no input
+  Total totals[SD][SH][SW];
+  for_box(divide_up(KD, SD), divide_up(KH, SH), divide_up(KW, SW), [&](Coord back_d, Coord back_h, Coord back_w) {
+    Coord o[3] = {cell.at[0] - back_d, cell.at[1] - back_h, cell.at[2] - back_w};
+    bool exists = true;
+#pragma unroll
+    for (int a = 0; a < 3; a++) exists &= (Index)o[a] < (Index)p.axis[a].out, o[a] = exists ? o[a] : 0;
+    const Share share(p, cell, o[0], o[1], o[2]);
+    for_box(SD, SH, SW, [&](Coord d, Coord h, Coord w) {
+      const Coord td = back_d * SD + d, th = back_h * SH + h, tw = back_w * SW + w;
+      if (td < KD && th < KH && tw < KW && exists) share.add_to(totals[d][h][w], (td * KH + th) * KW + tw);
+    });
+  });
+  for_box(SD, SH, SW, [&](Coord d, Coord h, Coord w) {
+    Point i = {cell.sample, cell.channel, {cell.at[0] * SD + d, cell.at[1] * SH + h, cell.at[2] * SW + w}};
+    bool inside = true;
+#pragma unroll
+    for (int a = 0; a < 3; a++) i.at[a] -= (Coord)p.axis[a].pad, inside &= (Index)i.at[a] < (Index)p.axis[a].in;
+    if (inside) p.to.store(i, totals[d][h][w].scaled(1));
+  });
+}
+#else
+
+// Readers is the outputs whose windows span one input along an axis.
 struct Readers {
   Coord last, count;
-  Coord lowest, highest;  // of the true ones
 
   DEVICE Readers(const Params& p, int a, Coord i) {
     const Axis& axis = p.axis[a];
-    const Coord in = axis.in, out = axis.out, padded = i + (Coord)axis.pad;
-    const Coord stride = FIXED ? digit(STRIDE, a) : (Coord)axis.stride;
-    const Coord extent = FIXED ? digit(KERNEL, a) : ((Coord)axis.kernel - 1) * (Coord)axis.dilation + 1;
-    if (!FIXED && p.adaptive) lowest = i * out / in, last = divide_up((i + 1) * out, in) - 1;
-    else lowest = (Index)greatest<Coord>(padded - extent + stride, 0) / stride, last = (Index)padded / stride;
-    highest = least(last, out - 1);
-    if (!FIXED) last = highest;
-    count = FIXED ? divide_up(extent, stride) : last - lowest + 1;
+    const Coord in = axis.in, out = axis.out, padded = i + (Coord)axis.pad, stride = axis.stride;
+    const Coord extent = ((Coord)axis.kernel - 1) * (Coord)axis.dilation + 1;
+    Coord first;
+    if (p.adaptive) first = i * out / in, last = divide_up((i + 1) * out, in) - 1;
+    else first = (Index)greatest<Coord>(padded - extent + stride, 0) / stride, last = (Index)padded / stride;
+    last = least(last, out - 1), count = last - first + 1;
   }
-
-  DEVICE bool reads(Coord k) const { return !FIXED || (last - k >= lowest && last - k <= highest); }
-  DEVICE Coord operator[](Coord k) const { return FIXED ? least(greatest(last - k, lowest), highest) : last - k; }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Params p) {
@@ -154,19 +198,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Para
   const Readers rd(p, 0, i.at[0]), rh(p, 1, i.at[1]), rw(p, 2, i.at[2]);
   Total total;
   for_box(rd.count, rh.count, rw.count, [&](Coord d, Coord h, Coord w) {
-    const bool reads = rd.reads(d) && rh.reads(h) && rw.reads(w);
-    const Pack<T, V> dy = p.from.load(i, rd[d], rh[h], rw[w]);
-    const Windows in(p, rd[d], rh[h], rw[w]);
-#if MAXIMUM
-    const Pack<Mark, V> marks = p.marks.load(i, rd[d], rh[h], rw[w]);
-    const Mark mine = reads ? in.mark(i.at[0], i.at[1], i.at[2]) : UNMARKED;  // no FIXED window is empty
-#pragma unroll
-    for (int j = 0; j < V; j++)
-      if (marks.v[j] == mine) total.sum[j] += widen(dy.v[j]);
-#else
-    if (reads) total.add(dy, in.weight());
-#endif
+    const Coord od = rd.last - d, oh = rh.last - h, ow = rw.last - w;
+    Share(p, i, od, oh, ow).add_to(total, Windows(p, od, oh, ow).mark(i.at[0], i.at[1], i.at[2]));
   });
   p.to.store(i, total.scaled(1));
 }
+#endif
 #endif
