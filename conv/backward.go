@@ -52,13 +52,13 @@ func (cfg *Config) checkBackward(c *core.Call, g *Gradients, dy, x, w *tensor.Te
 	}
 }
 
-// backward runs the passes of a valid call. The weight's goes first, so that a graph can run the others beside it.
+// backward runs the passes of a valid call.
 func (cfg *Config) backward(q cudnn.Queue, g *Gradients, dy, x, w *tensor.Tensor) (err error) {
-	if g.DWeight != nil {
-		err = cfg.pass(q, op.ConvWeight, g.AccumulateDWeight, x, g.DWeight, dy)
-	}
-	if g.DX != nil && err == nil {
+	if g.DX != nil {
 		err = cfg.pass(q, op.ConvData, g.AccumulateDX, g.DX, w, dy)
+	}
+	if g.DWeight != nil && err == nil {
+		err = cfg.pass(q, op.ConvWeight, g.AccumulateDWeight, x, g.DWeight, dy)
 	}
 	if g.DBias != nil && err == nil {
 		err = cfg.biasPass(q, g.AccumulateDBias, g.DBias, dy)

@@ -74,19 +74,11 @@ func train(d *core.Device) ([]float32, error) {
 	if err := g.Launch(); err != nil {
 		return nil, err
 	}
-	gradients := conv.Gradients{DX: z, DWeight: tensor.New(sc, tensor.Float32, 4, 4, 1)}
-	branched, err := s.Capture("gradients", func(sc *cudnn.Scope) error { return conv.Backward(sc, gradients, y, x, w, conv.Config{}) })
+	got, err := tensor.ToSlice[float32](ctx, other, y)
 	if err != nil {
 		return nil, err
 	}
-	if err := branched.Launch(); err != nil {
-		return nil, err
-	}
-	got, err := tensor.ToSlice[float32](ctx, other, gradients.DWeight)
-	if err != nil {
-		return nil, err
-	}
-	return got, errors.Join(g.Close(), branched.Close(), sc.Close(), d.Backend.Allocator().Trim(), other.Close())
+	return got, errors.Join(g.Close(), sc.Close(), d.Backend.Allocator().Trim(), other.Close())
 }
 
 // scenario runs train from open to close on a new GPU. A call that succeeds must be right, each error must be typed

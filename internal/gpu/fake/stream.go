@@ -24,13 +24,9 @@ type stream struct {
 	pending []work
 	clock   float64 // the microseconds of the work so far
 	capture *graph
-	branch  *stream // that has joined its capture
 }
 
-type event struct {
-	last     *moment
-	captured *stream // on which it was last recorded, if that was being captured
-}
+type event struct{ last *moment }
 
 type moment struct {
 	reached bool
@@ -199,7 +195,7 @@ func (g *GPU) Query(h driver.Stream) (idle bool, err error) {
 
 // CreateEvent returns an event.
 func (g *GPU) CreateEvent(bool) (driver.Event, error) {
-	return create[driver.Event](g.machine, "cuEventCreate", func() any { return &event{last: &moment{reached: true}} })
+	return create[driver.Event](g.machine, "cuEventCreate", func() any { return &event{&moment{reached: true}} })
 }
 
 // DestroyEvent frees an event.
@@ -208,37 +204,17 @@ func (g *GPU) DestroyEvent(e driver.Event) error {
 }
 
 // RecordEvent makes an event stand for the present end of a stream.
-func (g *GPU) RecordEvent(handle driver.Event, h driver.Stream) error {
-	return g.call("cuEventRecord", func() error {
-		e, s := find[event](g.machine, handle), find[stream](g.machine, h)
-		if s.capture != nil {
-			*e = event{captured: s}
-			return nil
-		}
+func (g *GPU) RecordEvent(e driver.Event, h driver.Stream) error {
+	return g.outside("cuEventRecord", h, func(s *stream) {
 		now := new(moment)
-		*e = event{last: now}
+		find[event](g.machine, e).last = now
 		g.queue(s, work{run: func() { *now = moment{true, s.clock} }})
-		return nil
 	})
 }
 
-// WaitEvent makes a stream wait for what an event stands for now. In a capture it starts or ends a branch,
-// whose work runs as late as it may, so that a missing dependency gives a wrong result.
-func (g *GPU) WaitEvent(h driver.Stream, handle driver.Event) error {
-	return g.call("cuStreamWaitEvent", func() error {
-		switch e, s := find[event](g.machine, handle), find[stream](g.machine, h); {
-		case e.captured == nil && s.capture == nil:
-			g.queue(s, work{ready: &e.last.reached})
-		case s.capture == nil:
-			s.capture, e.captured.branch = new(graph), s
-		case e.captured != nil && e.captured == s.branch:
-			g.queue(s, *s.branch.capture...)
-			s.branch.capture, s.branch = nil, nil
-		default:
-			g.misuse("a capture waits for work outside it")
-		}
-		return nil
-	})
+// WaitEvent makes a stream wait for what an event stands for now.
+func (g *GPU) WaitEvent(h driver.Stream, e driver.Event) error {
+	return g.outside("cuStreamWaitEvent", h, func(s *stream) { g.queue(s, work{ready: &find[event](g.machine, e).last.reached}) })
 }
 
 // Elapsed returns the nominal time between two events that have been reached.
@@ -261,9 +237,6 @@ func (g *GPU) EndCapture(h driver.Stream) (driver.Graph, error) {
 	s := find[stream](g.machine, h)
 	captured := s.capture
 	s.capture, g.captures = nil, g.captures-1
-	if s.branch != nil { // its work is lost
-		s.branch.capture, s.branch = nil, nil
-	}
 	g.mu.Unlock()
 	return create[driver.Graph](g.machine, "cuStreamEndCapture", func() any { return captured })
 }

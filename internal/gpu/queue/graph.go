@@ -26,7 +26,6 @@ type Graph struct {
 type listed struct {
 	program *Program
 	slots   []uint64
-	spans   []span // nil if it must run alone
 }
 
 var launchProgram = driver.NewProgram(driver.Step{Kind: driver.StepGraph, Args: []driver.Arg{{Slot: 1}}})
@@ -53,7 +52,7 @@ func (g *Graph) Add(o *op.Op, p *Program, workspace uintptr) error {
 		return err
 	}
 	g.entries = append(g.entries, entry{args: o.Args, program: p})
-	g.listed = append(g.listed, listed{p, g.queue.bind(nil, o, workspace), footprint(o, p, workspace)})
+	g.listed = append(g.listed, listed{p, g.queue.bind(nil, o, workspace)})
 	return nil
 }
 
@@ -73,16 +72,14 @@ func (g *Graph) flush(f func(backend.Raw) error) error {
 		return err
 	}
 	defer d.leaveSeat(s)
-	var branch *seat
-	if forks(g.listed) {
-		if branch, err = d.takeSeat(); err != nil {
-			return err
-		}
-		defer d.leaveSeat(branch)
-	}
 	part, err := d.capture(s.own, func() error {
-		if err := d.queueList(g.listed, s, branch); err != nil || f == nil {
-			return err
+		for _, l := range g.listed {
+			if err := l.program.run(d.Context, &driver.Submission{Stream: s.own, Handle: s.handle, Slots: l.slots}); err != nil {
+				return err
+			}
+		}
+		if f == nil {
+			return nil
 		}
 		return d.lend(s.own, f)
 	})
