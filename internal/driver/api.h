@@ -49,6 +49,8 @@
   X(CUresult, cuModuleGetFunction, (CUfunction *f, CUmodule m, const char *name), (f, m, name))                        \
   X(CUresult, cuFuncGetAttribute, (int *value, CUfunction_attribute a, CUfunction f), (value, a, f))                   \
   X(CUresult, cuFuncSetAttribute, (CUfunction f, CUfunction_attribute a, int value), (f, a, value))                    \
+  X(CUresult, cuLaunchKernelEx, (const CUlaunchConfig *how, CUfunction f, void **params, void **extra),                \
+    (how, f, params, extra))                                                                                           \
   X(CUresult, cuLaunchKernel,                                                                                          \
     (CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,      \
      CUstream s, void **params, void **extra),                                                                         \

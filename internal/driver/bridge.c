@@ -142,13 +142,19 @@ static outcome execute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan, cons
 
 // step is the layout that NewProgram writes.
 typedef struct {
-  uint64_t kind, target, grid[3], block[3], shared, nargs;
+  uint64_t kind, target, grid[3], block[3], shared, early, nargs;
   struct {
     uint64_t slot, add;
   } args[];
 } step;
 
 static outcome malformed(const char *why) { return (outcome){CUDA_ERROR_INVALID_VALUE, "Run", strdup(why)}; }
+
+static outcome launch_early(const step *s, CUstream stream, uint64_t *args) {
+  CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+  CUlaunchConfig how = {s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2], s->shared, stream, &early, 1};
+  return CALL(cuLaunchKernelEx, &how, s->target, (void *[]){args}, NULL);
+}
 
 static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const uint64_t *slots, size_t nslots) {
   static const uint64_t fewest[] = {[STEP_ENGINE] = 1, [STEP_COPY] = 3, [STEP_SET] = 3, [STEP_GRAPH] = 1};
@@ -162,6 +168,8 @@ static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const
   }
   switch (s->kind) {
   case STEP_KERNEL:
+    // A graph can hold an early launch from CUDA 12.3, which also brought the names.
+    if (s->early && names_kernels()) return launch_early(s, stream, a);
     return CALL(cuLaunchKernel, s->target, s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2],
                 s->shared, stream, (void *[]){a}, NULL);
   case STEP_ENGINE:

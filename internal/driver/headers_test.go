@@ -72,11 +72,14 @@ func TestSignaturesMatchTheHeaders(t *testing.T) {
 func TestTypesMatchTheHeaders(t *testing.T) {
 	expressions := []string{
 		"sizeof(CUmemPoolProps)", "_Alignof(CUmemPoolProps)", "sizeof(CUDA_KERNEL_NODE_PARAMS_v2)",
+		"sizeof(CUlaunchAttribute)", "_Alignof(CUlaunchAttribute)", "sizeof(CUlaunchConfig)",
 		"__builtin_types_compatible_p(CUlogsCallback, void (*)(void *, CUlogLevel, char *, size_t))",
 	}
 	for name, fields := range map[string][]string{
 		"CUmemPoolProps":             {"allocType", "handleTypes", "location.type", "location.id"},
 		"CUDA_KERNEL_NODE_PARAMS_v2": {"func", "kern", "ctx"},
+		"CUlaunchAttribute":          {"id", "value.programmaticStreamSerializationAllowed"},
+		"CUlaunchConfig":             {"gridDimX", "gridDimZ", "blockDimX", "blockDimZ", "sharedMemBytes", "hStream", "attrs", "numAttrs"},
 	} {
 		for _, field := range fields {
 			expressions = append(expressions, "offsetof("+name+", "+field+")", "sizeof(("+name+" *)0)->"+field)

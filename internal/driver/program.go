@@ -34,6 +34,7 @@ type Step struct {
 	Function    Function
 	Grid, Block [3]uint32
 	Shared      uint32 // bytes of dynamic shared memory
+	Early       bool   // the kernel may start before the one before it has ended, and waits for that itself; from sm_90
 	Engine      Descriptor
 	Args        []Arg
 }
@@ -48,9 +49,13 @@ type Program struct {
 func NewProgram(steps ...Step) *Program {
 	p := &Program{steps: steps}
 	for _, s := range steps {
+		early := uint64(0)
+		if s.Early {
+			early = 1
+		}
 		p.words = append(p.words, uint64(s.Kind), uint64(s.Function)|uint64(s.Engine),
 			uint64(s.Grid[0]), uint64(s.Grid[1]), uint64(s.Grid[2]),
-			uint64(s.Block[0]), uint64(s.Block[1]), uint64(s.Block[2]), uint64(s.Shared), uint64(len(s.Args)))
+			uint64(s.Block[0]), uint64(s.Block[1]), uint64(s.Block[2]), uint64(s.Shared), early, uint64(len(s.Args)))
 		for _, a := range s.Args {
 			p.words = append(p.words, uint64(a.Slot), a.Add)
 		}

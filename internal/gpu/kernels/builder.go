@@ -46,11 +46,12 @@ func (b *builder) fail(format string, args ...any) {
 }
 
 // launch adds a kernel, unless its grid is empty. The args fill its Params in order: see [builder.words].
+// It is launched early where the GPU allows, so every kernel calls await_previous before it touches memory.
 func (b *builder) launch(k launch, args ...any) {
 	if k.grid[0] == 0 {
 		return
 	}
-	step := driver.Step{Kind: driver.StepKernel, Shared: uint32(k.shared), Args: b.words(nil, args)}
+	step := driver.Step{Kind: driver.StepKernel, Shared: uint32(k.shared), Early: b.info.Capability >= 90, Args: b.words(nil, args)}
 	if k.grid[0] > math.MaxInt32 || max(k.grid[1], k.grid[2]) > math.MaxUint16 || len(step.Args) > driver.MaxArgs {
 		b.fail("%s with a grid of %v and %d arguments is over CUDA's limits", k.name, k.grid, len(step.Args))
 	}

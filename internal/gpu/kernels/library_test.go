@@ -4,8 +4,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -140,4 +143,20 @@ func TestMarkAndDelay(t *testing.T) {
 	s.wait()
 	assert.Greater(t, time.Since(start), 19*time.Millisecond)
 	assert.Equal(t, uint32(0xfedc_ba98), binary.NativeEndian.Uint32(host))
+}
+
+func TestEveryKernelAwaitsThePreviousOne(t *testing.T) {
+	files, err := fs.Glob(sources, "cuda/*.cu")
+	require.NoError(t, err)
+	// Walk's constructor waits, after its arithmetic.
+	start := regexp.MustCompile(`^[^\n]*\{\n(  (admit_next|constexpr).*\n)*  (await_previous\(\);|Walk<\w+> walk\(p\);)`)
+	for _, file := range files {
+		text, err := sources.ReadFile(file)
+		require.NoError(t, err)
+		kernels := strings.Split(string(text), "__global__")[1:]
+		require.NotEmpty(t, kernels, file)
+		for _, kernel := range kernels {
+			require.Regexp(t, start, kernel, file)
+		}
+	}
 }

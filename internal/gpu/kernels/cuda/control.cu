@@ -6,12 +6,16 @@ struct MarkParams {
   uint64 value;
 };
 
-extern "C" __global__ void safednn_mark(MarkParams p) { *p.address = p.value; }
+extern "C" __global__ void safednn_mark(MarkParams p) {
+  await_previous();
+  *p.address = p.value;
+}
 
 struct DelayParams {
   uint64 nanos;
 };
 
 extern "C" __global__ void safednn_delay(DelayParams p) {
+  await_previous();
   for (uint64 start = global_nanos(); global_nanos() - start < p.nanos;) {}
 }

@@ -69,6 +69,7 @@ DEVICE void record(const Params& p, const Operand& out, const Element& e, int64 
 }
 
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Params p) {
+  await_previous();
   const Element e(p, p.y);
   const int64 n = e.i[0], k = e.i[1], group = k / (p.w.size[0] / p.groups);
   record(p, p.y, e, p.w.size[1], p.w, [&](int64 c, int64 td, int64 th, int64 tw) {
@@ -78,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Par
 }
 
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_data(Params p) {
+  await_previous();
   const Element e(p, p.x);
   const int64 n = e.i[0], group = e.i[1] / p.w.size[1], c = e.i[1] % p.w.size[1], filters = p.w.size[0] / p.groups;
   record(p, p.x, e, filters, p.w, [&](int64 filter, int64 td, int64 th, int64 tw) {
@@ -88,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_data(Params
 }
 
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_weight(Params p) {
+  await_previous();
   const Element e(p, p.w);
   const int64 k = e.i[0], c = k / (p.w.size[0] / p.groups) * p.w.size[1] + e.i[1];
   record(p, p.w, e, p.y.size[0], p.y, [&](int64 n, int64 od, int64 oh, int64 ow) {

@@ -52,6 +52,7 @@ DEVICE void finish(const Params& p, const Tensor& out, Point i, A sum) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_forward(Params p) {
+  await_previous();
   for (int64 item = first_item(); item < p.y.len(); item += item_step()) {
     const Point o = p.y.locate(item);
     Point i = {o.n, o.c / (p.w.size.n / p.groups) * p.w.size.c}, t = {o.c};
@@ -77,6 +78,7 @@ DEVICE bool source(int64 scaled, int64 stride, int64 size, int64& o) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_data(Params p) {
+  await_previous();
   const int64 filters = p.w.size.n / p.groups;
   for (int64 item = first_item(); item < p.x.len(); item += item_step()) {
     const Point i = p.x.locate(item);
@@ -98,6 +100,7 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_data(Param
 
 // Each thread sums one weight's terms over one slice of Y's positions. With a single slice that is the result.
 extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_weight(Params p) {
+  await_previous();
   constexpr int64 LONGEST_RUN = 1024;  // runs are added in float64, so long sums lose no accuracy
   const Point size = p.y.size;
   const int64 positions = size.n * size.d * size.h * size.w, share = (positions + p.slices - 1) / p.slices;

@@ -7,6 +7,7 @@
 constexpr int POSITIONS = Out::n * Out::d * Out::h * Out::w, CHUNKS = TAPS * Filter::c / TILE_C, DEPTH = UNROLL;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_dot(Params p) {
+  await_previous();
   uint32 item = blockIdx.x * THREADS + threadIdx.x;
   const int lane = take(item, LANES), k0 = take(item, Out::c / TILE_K) * TILE_K, group = k0 / Filter::n;
   const T* filter = p.filter + group * (int64)GROUP_STEP;

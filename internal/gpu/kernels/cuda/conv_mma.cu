@@ -11,6 +11,7 @@ constexpr int SHARE = (HALVES + WARPS - 1) / WARPS;       // the halves that one
 constexpr bool ONE_TAP = Filter::c % (32 * DEPTH) == 0;   // the steps of a round then share their index arithmetic
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(Params p) {
+  await_previous();
   const int lane = threadIdx.x % 32, warp = WARPS == 1 ? 0 : threadIdx.x / 32, row = lane / 4, part = lane % 4;
   uint32 block = blockIdx.x;
   const int k0 = take(block, Out::c / WARP_CHANNELS) * WARP_CHANNELS;

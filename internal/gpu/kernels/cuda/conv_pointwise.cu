@@ -52,6 +52,7 @@ DEVICE void transpose(uint32 (&words)[4]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_pointwise(Params p) {
+  await_previous();
   extern __shared__ Pack<uint32, 4> ring[];
   Tile<32 * STEPS>* inputs = (Tile<32 * STEPS>*)ring;
   Tile<BLOCK_CHANNELS>* residuals = (Tile<BLOCK_CHANNELS>*)(inputs + STAGES);

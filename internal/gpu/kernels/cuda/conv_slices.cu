@@ -9,6 +9,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(1024) safednn_conv_slices(Params p) {
+  await_previous();
   __shared__ double sums[1024];
   const int64 item = (int64)blockIdx.x * blockDim.x + threadIdx.x;
   double sum = 0;

@@ -45,6 +45,7 @@ template <class V, int HEIGHT, int WIDTH> struct Staging {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_stem(Params p) {
+  await_previous();
   __shared__ Pixels<BLOCK_CHANNELS * TAPS> filters;
   __shared__ Pixels<ROWS * COLUMNS> image;
   const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, part = threadIdx.x % 4;

@@ -17,6 +17,7 @@ DEVICE int element_of(int word, int half) { return word / Filter::h * 2 + half -
 DEVICE bool in_run(int word, int half) { return (uint32)element_of(word, half) < RUN; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_stem_packed(Params p) {
+  await_previous();
   __shared__ uint32 filters[BLOCK_CHANNELS][8 * STEPS + 1];
   __shared__ Pack<uint32, ROWS * PITCH> images[2];
   const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, part = threadIdx.x % 4;

@@ -46,6 +46,7 @@ struct Stage {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_tf32_weight(Params p) {
+  await_previous();
   extern __shared__ Pack<uint32, 4> ring[];
   Stage* stages = (Stage*)ring;
   static_assert(SHARED == 2 * sizeof(Stage), "the launch must match the stages");

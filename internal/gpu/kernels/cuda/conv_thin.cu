@@ -9,6 +9,7 @@ constexpr bool STAGED = GROUPS == 1;
 constexpr int WEIGHTS = STAGED ? Filter::n * Filter::c * TAPS : 1, RUN_K = Run<4, TILE_K>::n;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_thin(Params p) {
+  await_previous();
   __shared__ Pack<float, RUN_K> staged[(WEIGHTS + RUN_K - 1) / RUN_K];  // [TILES_K][Filter::c][TAPS][TILE_K]
   if (STAGED) {
 #pragma unroll 4

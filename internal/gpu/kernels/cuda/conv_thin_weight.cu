@@ -9,6 +9,7 @@ constexpr uint32 TILES = Out::n * Out::d * TILES_H * TILES_W;
 constexpr int PLANE = TAPS_H * Filter::w;  // the taps of a role at one depth
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_thin_weight(Params p) {
+  await_previous();
   uint32 item = blockIdx.x * THREADS + threadIdx.x;
   const int lane = take(item, LANES), k0 = take(item, TILES_K) * TILE_K;
   const int th0 = take(item, Filter::h / TAPS_H) * TAPS_H, td0 = take(item, Filter::d / TAPS_D) * TAPS_D;

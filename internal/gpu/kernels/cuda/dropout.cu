@@ -10,6 +10,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_dropout(Params p) {
+  await_previous();
   const Run run = deal((Index)blockIdx.x * (THREADS * V), p.n, threadIdx.x, THREADS, p.packs);
   if (!run.valid(0)) return;
   const Raw<T> raw = p.x.load(run);

@@ -22,6 +22,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_embedding(Params p) {
+  await_previous();
   Index i = thread_index();
   const Index column = p.width.peel(i);
   if (i >= p.indices.count) return;
@@ -41,6 +42,7 @@ struct Params {
 
 // Each row of the table belongs to one block, which reads all indices and adds that row's uses in order.
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_embedding_gradient(Params p) {
+  await_previous();
   __shared__ Index rows[THREADS];
   __shared__ uint32 owned[THREADS / 32];
 #pragma unroll 1

@@ -38,6 +38,7 @@ DEVICE void store_block_sum(double* sums, double v) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_entropy_weights(Params p) {
+  await_previous();
   double sum = 0;
 #pragma unroll 1
   for (Index row = thread_index(); row < p.rows; row += gridDim.x * THREADS) {
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_entropy_weights(Pa
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_entropy(Params p) {
+  await_previous();
   const Team team = Team::mine();
   const Number scale = p.dx.data ? 1 / divisor(p) : 0, even = p.smoothing / p.classes;
   const Index stride = gridDim.x * Team::per_block();
@@ -80,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_entropy(Params p) 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_entropy_finish(Params p) {
+  await_previous();
   const double sum = total(p.loss_sums, p.loss_blocks), weight = divisor(p);
   if (threadIdx.x == 0) *p.loss = sum / weight;
 }

@@ -17,6 +17,7 @@ struct Scale {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_scale_grads(Params p) {
+  await_previous();
   double factor = p.s[0];
   if (p.state) {
     factor /= sqrt(*p.state) + 1e-6;
@@ -37,6 +38,7 @@ struct Squares {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_sum_squares(Params p) {
+  await_previous();
   Squares squares = {0};
   for_elements<WIDEST>(p, squares);
   const double sum = block_sum(squares.sum);
@@ -44,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_sum_squares(Params
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_sum_squares_finish(Params p) {
+  await_previous();
   double sum = 0;
 #pragma unroll 1
   for (uint32 i = threadIdx.x; i < p.blocks; i += THREADS) sum += p.partials[i];

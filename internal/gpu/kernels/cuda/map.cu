@@ -11,6 +11,7 @@ struct Params {
 constexpr int RESIDENT = __CUDA_ARCH__ == 900 && !WIDE && !present<TB> && !ACCUMULATE && sizeof(Number) == 4 ? 8 : 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_map(Params p) {
+  await_previous();
   const Run run = deal((Index)blockIdx.x * (THREADS * V), p.n, threadIdx.x, THREADS, p.packs);
   if (run.valid(0)) emit(p.in, p.in.load(run), p.out, run);
 }

@@ -51,6 +51,7 @@ template <bool packs> struct TileRun {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_map_tiled(Params p) {
+  await_previous();
   __shared__ Raw<TT> memory[THREADS * PASSES * 3 / 2];
   TT* const cells = (TT*)memory;
   Index matrix = blockIdx.x;

@@ -66,6 +66,7 @@ struct Channel {
 };
 
 extern "C" __global__ void safednn_norm_check(Params p) {
+  await_previous();
   int64 group = blockIdx.y + (int64)gridDim.y * blockIdx.z;
   if (group >= p.groups) return;
   int64 c = sample_position(group, p.groups, p.channels, p.seed);

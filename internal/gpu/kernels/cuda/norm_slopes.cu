@@ -7,6 +7,8 @@ template <class V> DEVICE void write(void* vector, int64 i, double value) {
 }
 
 extern "C" __global__ void safednn_norm_slopes(Params p) {
+  admit_next();
+  await_previous();
   for (int64 job = blockIdx.x; job < p.channels + p.batches * p.groups; job += gridDim.x) {
     if (job < p.channels) {
       Real dbias = element<DBIAS_T>(p.accumulate_dbias ? p.dbias : nullptr, job);

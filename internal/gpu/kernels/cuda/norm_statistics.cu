@@ -2,6 +2,8 @@
 #include "norm.cuh"
 
 extern "C" __global__ void safednn_norm_statistics(Params p) {
+  admit_next();  // which works out its indices meanwhile
+  await_previous();
   for (int64 s = blockIdx.x; s < p.batches * p.groups; s += gridDim.x) {
     // These loads come first, to wait for memory together with the partials.
     T start = origin(p, s / p.groups, s);
@@ -19,4 +21,7 @@ extern "C" __global__ void safednn_norm_statistics(Params p) {
 }
 
 // safednn_norm_count is all that training does with an empty X.
-extern "C" __global__ void safednn_norm_count(Params p) { ++*p.seen; }
+extern "C" __global__ void safednn_norm_count(Params p) {
+  await_previous();
+  ++*p.seen;
+}

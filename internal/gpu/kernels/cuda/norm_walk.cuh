@@ -95,6 +95,7 @@ template <bool DOWN> struct Walk {
     } else {
       cursor = {batch * p.length + (DOWN ? t.rows - 1 - row : row) * t.pitch + first, sign * stride * t.pitch};
     }
+    await_previous();
   }
 
   // round calls fetch(slot, offset) for the next N rows, or those that are left, and only then use(slot, offset).

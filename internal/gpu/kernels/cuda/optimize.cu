@@ -81,6 +81,7 @@ struct Update {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_optimize(Params p) {
+  await_previous();
   __shared__ Schedule schedules[MAX_ITEMS];
   if (*p.flag) return;
   if (threadIdx.x < p.count) schedules[threadIdx.x] = schedule(p, *p.items[threadIdx.x].step);
@@ -91,5 +92,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_optimize(Params
 
 // A launch of its own, as every block of the update reads the counts.
 extern "C" __global__ void safednn_count_steps(Params p) {
+  await_previous();
   if (!*p.flag && threadIdx.x < p.count) ++*p.items[threadIdx.x].step;
 }

@@ -80,6 +80,7 @@ template <class E> DEVICE Pack<E, 8> larger(const Pack<E, 8> a, const Pack<E, 8>
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool(Params p) {
+  await_previous();
   if (thread_index() >= p.points.count) return;
   const Point o = p.points[thread_index()];
   const Windows in(p, o);
@@ -105,6 +106,7 @@ constexpr Mark UNMARKED = (Mark)~0ull;
 
 // Like PyTorch, it marks the first maximum or the last NaN.
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p) {
+  await_previous();
   if (thread_index() >= p.points.count) return;
   const Point o = p.points[thread_index()];
   const Windows in(p, o);
@@ -150,6 +152,7 @@ struct Share {
 // A thread's point is a cell of STRIDE inputs, counted from the start of the padding. The same windows reach all of
 // them, each through a tap that is a constant.
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Params p) {
+  await_previous();
   constexpr int KD = digit(KERNEL, 0), KH = digit(KERNEL, 1), KW = digit(KERNEL, 2), SD = digit(STRIDE, 0), SH = digit(STRIDE, 1), SW = digit(STRIDE, 2);
   if (thread_index() >= p.points.count) return;
   Point cell = p.points[thread_index()];
@@ -193,6 +196,7 @@ struct Readers {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Params p) {
+  await_previous();
   if (thread_index() >= p.points.count) return;
   const Point i = p.points[thread_index()];
   const Readers rd(p, 0, i.at[0]), rh(p, 1, i.at[1]), rw(p, 2, i.at[2]);

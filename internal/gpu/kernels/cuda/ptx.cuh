@@ -30,6 +30,20 @@ __device__ __forceinline__ unsigned long long global_nanos() {
   return t;
 }
 
+// await_previous waits until the kernel before this one has ended. Only one that is launched early gets here sooner.
+__device__ __forceinline__ void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// admit_next lets the next kernel start, if it is launched early, once all blocks of this one have got here.
+__device__ __forceinline__ void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #if __CUDA_ARCH__ >= 800
 // The larger of each of two pairs of packed values, or NaN if either is.
 __device__ __forceinline__ unsigned max_half_pair(unsigned a, unsigned b) {

@@ -9,6 +9,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_random(Params p) {
+  await_previous();
   const Index i = thread_index();
   if (i >= p.n) return;
   const Pack<uint32, 4> bits = philox(p.seed, p.logical(i), 0);

@@ -45,6 +45,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_reduce(Params p) {
+  await_previous();
   const Team team = Team::mine();
   const Index outputs = p.outputs, begin = blockIdx.y * (Index)p.share;
   const Run held = COLUMNS ? deal((Index)blockIdx.x * blockDim.x * V, outputs, threadIdx.x, blockDim.x, p.packs)
@@ -103,6 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) safednn_reduce(Params p
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_reduce_finish(Params p) {
+  await_previous();
   const Team team = Team::mine();
   const Index output = Team::number();
   Partial result = Partial::empty();

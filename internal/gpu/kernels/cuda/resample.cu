@@ -64,6 +64,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_resample(Params p) {
+  await_previous();
   if (thread_index() >= p.points.count) return;
   const Point point = p.points[thread_index()];
   const Axis &ad = p.axis[0], &ah = p.axis[1], &aw = p.axis[2];

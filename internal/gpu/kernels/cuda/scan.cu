@@ -33,6 +33,7 @@ DEVICE void conclude(const Params& p, Index first) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_scan(Params p) {
+  await_previous();
   Index first = NOWHERE;
   Run run = deal((Index)blockIdx.x * (THREADS * V), p.n, threadIdx.x, THREADS, p.packs);
 #pragma unroll 1
@@ -51,6 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_scan(Params p) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_scan_finish(Params p) {
+  await_previous();
   Index first = NOWHERE;
 #pragma unroll 1
   for (uint32 i = threadIdx.x; i < p.blocks; i += THREADS) first = least(first, p.partials[i]);

@@ -7,6 +7,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_softmax(Params p) {
+  await_previous();
   const Team team = Team::mine();
   const Index row = Team::number(), n = row < p.rows ? p.length : 0;
   const Row in = p.in[row], out = p.out[row];
