@@ -149,10 +149,19 @@ func (b *rewind) step(s *step, dy, into *tensor.Tensor, skip bool) *tensor.Tenso
 	case s.joins == nil:
 		return b.add(into, dx, skip)
 	}
-	if into = b.holding(dx, func() *tensor.Tensor { return b.steps(s.shortcut, dresidual, into, skip) }); failed(into) {
+	// The second branch adds to the gradient of the first, which costs a strided shortcut least.
+	if len(s.shortcut) > 0 && s.shortcut[0].conv != nil {
+		return b.branches(s.body, s.shortcut, dx, dresidual, into, skip)
+	}
+	return b.branches(s.shortcut, s.body, dresidual, dx, into, skip)
+}
+
+// branches takes a gradient back through each of two branches, and returns the sum of the results and of into.
+func (b *rewind) branches(first, second []*step, dfirst, dsecond, into *tensor.Tensor, skip bool) *tensor.Tensor {
+	if into = b.holding(dsecond, func() *tensor.Tensor { return b.steps(first, dfirst, into, skip) }); failed(into) {
 		return into
 	}
-	return b.steps(s.body, dx, into, skip)
+	return b.steps(second, dsecond, into, skip)
 }
 
 // gradients returns those of a step's input, and of its residual if it joins. Either may be dy itself.

@@ -20,6 +20,7 @@ type form struct {
 	Fused    bool `json:"fused,omitempty"`    // cuDNN applies the bias, residual, ReLU or accumulation
 	Border   bool `json:"border,omitempty"`   // the padding is written out
 	Channels int  `json:"channels,omitempty"` // channel counts are rounded up to a multiple of this
+	Compact  bool `json:"compact,omitempty"`  // cuDNN sees only the positions of X that a strided filter of one tap meets
 }
 
 func (f form) layout() op.Layout {
@@ -41,6 +42,7 @@ func (f form) describe(k *op.Key) string {
 	add(f.layout() != layoutOf(k), "as "+f.layout().String())
 	add(slices.ContainsFunc(k.Operands[:], unaligned), "aligned")
 	add(f.Border, "padding written out")
+	add(f.Compact, "compacted")
 	add(f.Channels > 0, fmt.Sprintf("channels padded to %d", f.Channels))
 	return strings.Join(words, "")
 }
@@ -69,7 +71,24 @@ func span(k *op.Key, axis int) int {
 	return (w.Shape[2+axis]-1)*k.Dilation[axis] + 1
 }
 
-// forms lists the ways to put k to cuDNN, with the fewest copies first.
+// skipsInput reports whether a convolution has one tap, a stride and no padding before its input.
+func skipsInput(k *op.Key) bool {
+	w := k.Operands[op.W].Volume()
+	return [3]int(w.Shape[2:5]) == op.Unit.Kernel && k.Stride != op.Unit.Stride && k.Pad == [3]int{} && !k.Operands[op.Bias].Present()
+}
+
+// compacted returns such a convolution with stride 1, on a view of X.
+func compacted(k op.Key) *op.Key {
+	x := &k.Operands[op.X]
+	for axis := 2; axis < x.Rank; axis++ {
+		x.Shape[axis] = k.Operands[op.Y].Shape[axis]
+		x.Strides[axis] *= k.Stride[axis+3-x.Rank]
+	}
+	k.Stride = op.Unit.Stride
+	return &k
+}
+
+// forms lists the ways to put k to cuDNN, with the least copying first.
 func forms(k *op.Key) (all []form) {
 	x, y := k.Operands[op.X].Volume(), k.Operands[op.Y].Volume()
 	uneven, oversized := false, false
@@ -87,6 +106,9 @@ func forms(k *op.Key) (all []form) {
 		uneven, oversized = uneven || !fits(k.Pad[axis]), oversized || k.Pad[axis] >= span(k, axis)
 	}
 	last, odd := layoutOf(k) == op.ChannelsLast, uneven || oversized
+	if k.Kind == op.ConvData && k.Has(op.Accumulate) && !uneven && skipsInput(k) {
+		all = append(all, form{Last: last, Compact: true}) // an engine would read and write all of X to change a part
+	}
 	plain := []form{{Last: last, Border: uneven}, {Last: last, Border: odd}, {Last: !last, Border: odd}}
 	if k.Groups == 1 && x.DType != op.Float64 {
 		// Tensor cores want whole 16-byte vectors of channels, and some engines take half of one.
@@ -143,6 +165,9 @@ type staging struct {
 
 // stage lays out k in the form f.
 func (p *Planner) stage(k *op.Key, f form) (*staging, error) {
+	if f.Compact {
+		k = compacted(*k)
+	}
 	s := &staging{form: f, before: assembly{kernels: p.kernels}}
 	own, out := operandsOf(k), k.Kind.Output()
 	// window returns the part of a staged operand that the caller's fills.

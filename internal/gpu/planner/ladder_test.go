@@ -153,3 +153,15 @@ func TestLadderAgreesWithTheCPU(t *testing.T) {
 		assert.True(t, slices.ContainsFunc(names, regexp.MustCompile(rung).MatchString), "no call reached %q", rung)
 	}
 }
+
+func TestAStridedTapAddsOnlyWhereItReaches(t *testing.T) {
+	r := start(t, fake.New(t, fake.Engine{Index: 1}))
+	for i, cfg := range []conv.Config{{Stride: []int{2}}, {Stride: []int{3, 1}}, {Stride: []int{9}}, {Stride: []int{2}, Groups: 2}} {
+		c := fake.Conv{Pass: op.ConvData, Accumulate: true, X: []int{2, 4, 7, 6}, W: []int{6, 4 / max(cfg.Groups, 1), 1, 1}, Config: cfg}
+		for s := range c.Layouts {
+			c.Layouts[s] = tensor.Layout(i % 2)
+		}
+		c.Check(t, r)
+		assert.Contains(t, r.plan().Name, "compacted")
+	}
+}
