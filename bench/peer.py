@@ -390,6 +390,7 @@ def main() -> None:
             if "compiled" in spec["variant"]:
                 torch.compiler.reset()
             gc.collect()
+            gc.freeze()  # or every later job would search all of the compiler's objects
             if GPU:
                 torch._C._cuda_clearCublasWorkspaces()
                 torch.cuda.empty_cache()
