@@ -64,7 +64,7 @@ func (s *Sequential) network() network { return network{s, "sequential", orZero(
 
 // Residual computes Activation(Body(x) + Shortcut(x)), with the fusion and the care for memory of a [Sequential].
 // If Body ends in a batch norm, the sum and a ReLU are part of that operation; in inference so is the convolution
-// before it. If Body starts with a convolution, that adds its input's gradient straight to the shortcut's.
+// before it. A convolution at the start of a branch adds its input's gradient straight to the other's.
 type Residual struct {
 	Name string
 	// Body has no key unless it is [Named], so the keys of its layers are the block's own.

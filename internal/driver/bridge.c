@@ -150,6 +150,9 @@ typedef struct {
 
 static outcome malformed(const char *why) { return (outcome){CUDA_ERROR_INVALID_VALUE, "Run", strdup(why)}; }
 
+// A graph can hold an early launch from CUDA 12.3, which also brought the names.
+static bool captures_early_launches(void) { return names_kernels(); }
+
 static outcome launch_early(const step *s, CUstream stream, uint64_t *args) {
   CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
   CUlaunchConfig how = {s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2], s->shared, stream, &early, 1};
@@ -168,8 +171,7 @@ static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const
   }
   switch (s->kind) {
   case STEP_KERNEL:
-    // A graph can hold an early launch from CUDA 12.3, which also brought the names.
-    if (s->early && names_kernels()) return launch_early(s, stream, a);
+    if (s->early && captures_early_launches()) return launch_early(s, stream, a);
     return CALL(cuLaunchKernel, s->target, s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2],
                 s->shared, stream, (void *[]){a}, NULL);
   case STEP_ENGINE:

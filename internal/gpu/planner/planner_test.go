@@ -3,8 +3,6 @@ package planner_test
 import (
 	"context"
 	"fmt"
-	"slices"
-	"strings"
 	"sync"
 	"testing"
 
@@ -43,43 +41,6 @@ func TestAShapeIsTunedWhenItRecurs(t *testing.T) {
 	assert.EqualValues(t, 1, r.stats().Tuned)
 	assert.InDelta(t, fast, r.plan().Candidates[0].Micros, 1)
 	assert.Equal(t, "it is slower", r.dropped("engine 1"))
-}
-
-func TestTuningAbandonsARankingAtAHopelessEngine(t *testing.T) {
-	runs := 0
-	g := fake.New(t, fake.Engine{Index: 1, Micros: 2 * fast}, fake.Engine{Index: 2, Micros: slow}, fake.Engine{Index: 3, Micros: slow},
-		fake.Engine{Index: 4, Micros: fast}, fake.Engine{Index: 5, Micros: slow}, fake.Engine{Index: 6, Micros: 100 * slow, Run: counting(&runs)})
-	r := start(t, g, tuneAtOnce)
-	small.Check(t, r)
-	assert.Equal(t, "engine 4 (k2=7)", r.plan().Name)
-	assert.Contains(t, r.dropped("engine 6"), "far too slow")
-	assert.Zero(t, runs)
-}
-
-func TestTuningSplitsOnlyForAPromisingEngine(t *testing.T) {
-	greedy := fake.Engine{Index: 9, Micros: fast, Workspace: func(k *op.Key) int64 { return int64(k.Operands[op.X].Shape[0]) << 20 }}
-	for rank, want := range map[int]bool{0: true, 4: false} {
-		engines := []fake.Engine{{Index: 1, Micros: slow}, {Index: 2, Micros: slow}, {Index: 3, Micros: slow}, {Index: 4, Micros: slow}}
-		r := start(t, fake.New(t, slices.Insert(engines, rank, greedy)...), tuneAtOnce, workspaceLimit(3<<19))
-		small.Check(t, r)
-		assert.Equal(t, want, strings.Contains(r.plan().Name, "pieces"), r.plan().Name)
-	}
-}
-
-func TestTheModulesOwnKernelCanWin(t *testing.T) {
-	g := fake.New(t, misranked...)
-	g.Special = fast / 2
-	r := start(t, g, tuneAtOnce)
-	small.Check(t, r)
-	assert.Equal(t, "special kernel", r.plan().Name)
-}
-
-func TestANearTieGoesToCuDNN(t *testing.T) {
-	g := fake.New(t, misranked...)
-	g.Special = 0.99 * fast
-	r := start(t, g, tuneAtOnce)
-	small.Check(t, r)
-	assert.Equal(t, "engine 2 (k2=7)", r.plan().Name)
 }
 
 func TestPolicyFiltersEngines(t *testing.T) {

@@ -41,12 +41,12 @@ func (t *timed) replay() float64 {
 // A run cannot be interrupted, and the engines at the end of a ranking can be very slow on a large shape,
 // so past its promising ones a ranking is abandoned at the first that is hopeless.
 func (s *search) race(entrants []*timed, deadline time.Time) (results []*timed) {
-	best, abandoned := math.Inf(1), map[int]bool{}
+	best, abandoned := math.Inf(1), map[int]int{} // the rank at which each ranking was left
 	for _, t := range entrants {
 		hopeless := 4*best + 1000
 		var err error
 		switch {
-		case abandoned[t.ranking]:
+		case abandoned[t.ranking] > 0 && t.rank > abandoned[t.ranking]:
 			err = errOutranked
 		case s.fault != nil || len(results) >= atLeast && time.Now().After(deadline):
 			err = errOutOfTime
@@ -58,7 +58,9 @@ func (s *search) race(entrants []*timed, deadline time.Time) (results []*timed) 
 			continue
 		}
 		results, best = append(results, t), min(best, t.gpu)
-		abandoned[t.ranking] = t.gpu > hopeless && t.rank+1 >= promising
+		if t.gpu > hopeless && t.rank >= promising-1 {
+			abandoned[t.ranking] = t.rank
+		}
 	}
 	s.final(results, min(max(int(400/(best+1)), 1), 16), deadline)
 	return results

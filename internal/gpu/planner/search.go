@@ -25,10 +25,11 @@ const promising = 4
 type search struct {
 	*lab
 	terms
-	call   op.Op // the key, with the caller's name and scalars; its addresses are scratch
-	depth  int   // of splits around it
-	graphs map[form]*stagedGraph
-	trial  *trial
+	call        op.Op // the key, with the caller's name and scalars; its addresses are scratch
+	depth       int   // of splits around it
+	enginesOnly bool  // it is a piece, and the whole has kernels of our own, which it need not compile again
+	graphs      map[form]*stagedGraph
+	trial       *trial
 
 	candidates []errs.Candidate
 	reasons    []error
@@ -53,7 +54,8 @@ type candidate struct {
 // place is where a candidate stands when a shape is tuned.
 type place struct {
 	ranking int // from 1, the heuristic and form that listed it
-	rank    int // from 0, and plus one for each earlier form
+	rank    int // within that, from 0
+	turn    int // in which it is built and timed
 }
 
 func (l *lab) newSearch(o *op.Op, k *op.Key, t terms) *search {
@@ -254,7 +256,7 @@ func (s *search) pieces() (candidate, bool) {
 	return candidate{name: cut.describe(k), build: func() (*plan, error) {
 		return s.assemble(k, cut, func(piece *op.Key, taken int64) (*plan, error) {
 			inner := s.newSearch(&s.call, piece, terms{tune: s.tune, limit: max(s.limit-taken, 0)})
-			inner.depth = s.depth + 1
+			inner.depth, inner.enginesOnly = s.depth+1, s.enginesOnly || len(s.specialized()) > 0
 			e, err := inner.run()
 			if err != nil {
 				return nil, err

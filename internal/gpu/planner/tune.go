@@ -31,16 +31,20 @@ func (s *search) field() []candidate {
 		}
 		return !known
 	}
-	for _, c := range s.specialized() {
-		add(place{}, c)
+	if !s.enginesOnly {
+		for _, c := range s.specialized() {
+			add(place{}, c)
+		}
 	}
 	if s.call.Products() <= smallProblem {
 		add(place{}, s.general())
 	}
-	for i, f := range s.engineForms() {
-		// The first form, and any that is channels-last, are the likeliest to win.
+	forms := s.engineForms()
+	native := slices.IndexFunc(forms, func(f form) bool { return !f.Compact })
+	for i, f := range forms {
+		// The forms with the least copying, and any that is channels-last, are the likeliest to win.
 		widths := map[int32]int{driver.HeuristicsA: 4}
-		if i == 0 || f.Last {
+		if i <= native || f.Last {
 			widths = map[int32]int{driver.HeuristicsA: 24, driver.HeuristicsB: 8}
 		}
 		for j, heuristic := range []int32{driver.HeuristicsA, driver.HeuristicsB} {
@@ -49,16 +53,16 @@ func (s *search) field() []candidate {
 				if rank == widths[heuristic] {
 					break
 				}
-				if add(place{1 + 2*i + j, rank + i}, c) {
+				if add(place{ranking: 1 + 2*i + j, rank: rank, turn: rank + i}, c) {
 					rank++
 				}
 			}
 		}
 	}
-	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(a.rank, b.rank) })
+	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(a.turn, b.turn) })
 	var quick, slow []candidate
 	for _, c := range all {
-		if c.compiled && c.rank > 0 {
+		if c.compiled && c.turn > 0 {
 			slow = append(slow, c)
 		} else {
 			quick = append(quick, c)
@@ -98,9 +102,7 @@ func (s *search) fastest() *entry {
 	start, half := time.Now(), s.config.TuningBudget/2>>(2*s.depth)
 	field := s.field() // the first ranking in a process loads much of cuDNN
 	entrants := s.buildAll(field, time.Now().Add(half))
-	// A kernel of our own for the whole shape needs no pieces, and compiling it again for each would take long.
-	ownKernel := slices.ContainsFunc(entrants, func(t *timed) bool { return t.recipe.Kernel != "" && t.Name != generalKernel })
-	if c, ok := s.pieces(); ok && s.cramped && !ownKernel && s.fault == nil {
+	if c, ok := s.pieces(); ok && s.cramped && s.fault == nil {
 		built, err := c.build()
 		if built = s.admit(c, built, err); built != nil {
 			entrants = slices.Insert(entrants, 0, &timed{plan: built})
