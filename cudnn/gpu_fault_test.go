@@ -192,6 +192,7 @@ func plantInConvolution(memory unmappable, certain bool) func(*testing.T, *innoc
 
 func TestPlantedFaultsAreAttributedExactly(t *testing.T) {
 	testdev.GPU(t)
+	t.Parallel()
 	plants := map[string]func(*testing.T, *innocents, uint64){
 		"conv on unmapped own memory":     plantInConvolution(testfault.Owned, true),
 		"conv on unmapped wrapped memory": plantInConvolution(testfault.Wrapped, false),
@@ -207,9 +208,7 @@ func TestPlantedFaultsAreAttributedExactly(t *testing.T) {
 			t.Logf("TOTAL: %d of %d planted faults attributed exactly: %v", total, planted, exact)
 		}
 	})
-	names := slices.Sorted(maps.Keys(plants))
-	plant := func(t *testing.T, name string) {
-		i := slices.Index(names, name)
+	for i, name := range slices.Sorted(maps.Keys(plants)) {
 		for seed := i * each; seed < (i+1)*each; seed++ {
 			t.Run(fmt.Sprint(name, " ", seed), func(t *testing.T) {
 				var child string
@@ -226,14 +225,6 @@ func TestPlantedFaultsAreAttributedExactly(t *testing.T) {
 				}()
 				child = onDoomedGPU(t, func(dev *cudnn.Device) { plants[name](t, newInnocents(t, dev), uint64(seed)) }, nil)
 			})
-		}
-	}
-	// While the GPU recovers from other processes' traps, the driver can give an assert the code of a trap.
-	t.Run("alone", func(t *testing.T) { plant(t, testfault.Assert.String()) })
-	t.Parallel()
-	for _, name := range names {
-		if name != testfault.Assert.String() {
-			plant(t, name)
 		}
 	}
 }
