@@ -159,7 +159,7 @@ static outcome launch_early(const step *s, CUstream stream, uint64_t *args) {
   return CALL(cuLaunchKernelEx, &how, s->target, (void *[]){args}, NULL);
 }
 
-static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const uint64_t *slots, size_t nslots) {
+static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const uint64_t *slots, size_t nslots, bool captured) {
   static const uint64_t fewest[] = {[STEP_ENGINE] = 1, [STEP_COPY] = 3, [STEP_SET] = 3, [STEP_GRAPH] = 1};
   if (s->kind > STEP_GRAPH || s->nargs < fewest[s->kind] || s->nargs > MAX_ARGS)
     return malformed("a step has the wrong kind or number of arguments");
@@ -171,7 +171,7 @@ static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const
   }
   switch (s->kind) {
   case STEP_KERNEL:
-    if (s->early && captures_early_launches()) return launch_early(s, stream, a);
+    if (s->early && captured && captures_early_launches()) return launch_early(s, stream, a);
     return CALL(cuLaunchKernel, s->target, s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2],
                 s->shared, stream, (void *[]){a}, NULL);
   case STEP_ENGINE:
@@ -186,13 +186,13 @@ static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const
 }
 
 outcome run(CUcontext bound, CUstream stream, cudnnHandle_t handle, const uint64_t *words, size_t nwords,
-            const uint64_t *slots, size_t nslots, CUdeviceptr marker, uint32_t value) {
+            const uint64_t *slots, size_t nslots, CUdeviceptr marker, uint32_t value, bool captured) {
   visit thread;
   outcome o = enter(&thread, bound);
   if (o.code) return o;
   for (size_t at = 0; at < nwords && !o.code;) {
     const step *s = (const step *)(words + at);
-    o = queue(s, stream, handle, slots, nslots);
+    o = queue(s, stream, handle, slots, nslots, captured);
     at += sizeof *s / sizeof *words + 2 * s->nargs;
   }
   if (marker) {

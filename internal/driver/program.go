@@ -34,7 +34,7 @@ type Step struct {
 	Function    Function
 	Grid, Block [3]uint32
 	Shared      uint32 // bytes of dynamic shared memory
-	Early       bool   // the kernel may start before the one before it has ended, and waits for that itself; from sm_90
+	Early       bool   // in a graph, the kernel may start before the one before it has ended, and waits for that itself; from sm_90
 	Engine      Descriptor
 	Args        []Arg
 }
@@ -76,4 +76,7 @@ type Submission struct {
 	// It is written even if a step is refused.
 	Marker uintptr
 	Value  uint32
+	// Captured says that Stream is being captured, and holds no work but ours and cuDNN's so far. Only then are kernels
+	// launched early: on a live stream the one before can be anybody's, and may trap.
+	Captured bool
 }

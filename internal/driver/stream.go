@@ -21,7 +21,7 @@ func (c *context) Run(s *Submission) error {
 	return check(C.run(c.handle, C.CUstream(s.Stream), C.cudnnHandle_t(s.Handle),
 		(*C.uint64_t)(unsafe.SliceData(words)), C.size_t(len(words)),
 		(*C.uint64_t)(unsafe.SliceData(s.Slots)), C.size_t(len(s.Slots)),
-		C.CUdeviceptr(s.Marker), C.uint32_t(s.Value)))
+		C.CUdeviceptr(s.Marker), C.uint32_t(s.Value), C.bool(s.Captured)))
 }
 
 func (c *context) CreateStream() (Stream, error) {

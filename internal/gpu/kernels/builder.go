@@ -46,7 +46,7 @@ func (b *builder) fail(format string, args ...any) {
 }
 
 // launch adds a kernel, unless its grid is empty. The args fill its Params in order: see [builder.words].
-// It is launched early where the GPU allows, so every kernel calls await_previous before it touches memory.
+// In a graph it is launched early where the GPU allows, so every kernel calls await_previous before it touches memory.
 func (b *builder) launch(k launch, args ...any) {
 	if k.grid[0] == 0 {
 		return

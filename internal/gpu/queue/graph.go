@@ -74,7 +74,7 @@ func (g *Graph) flush(f func(backend.Raw) error) error {
 	defer d.leaveSeat(s)
 	part, err := d.capture(s.own, func() error {
 		for _, l := range g.listed {
-			if err := l.program.run(d.Context, &driver.Submission{Stream: s.own, Handle: s.handle, Slots: l.slots}); err != nil {
+			if err := l.program.run(d.Context, &driver.Submission{Stream: s.own, Handle: s.handle, Slots: l.slots, Captured: true}); err != nil {
 				return err
 			}
 		}

@@ -63,7 +63,7 @@ func (d *Device) mayCapture() bool {
 }
 
 func (q *Queue) captureRuns(o *op.Op, p *Program, workspace uintptr, times int) (driver.Graph, error) {
-	s := driver.Submission{Stream: q.stream, Handle: q.handle, Slots: q.bind(nil, o, workspace)}
+	s := driver.Submission{Stream: q.stream, Handle: q.handle, Slots: q.bind(nil, o, workspace), Captured: true}
 	q.use.Lock() // nobody may query a stream that is being captured
 	defer q.use.Unlock()
 	return q.device.capture(q.stream, func() (err error) {
