@@ -25,12 +25,18 @@ import (
 	"github.com/safednn/safednn/tensor"
 )
 
-// onDoomedGPU calls f in a child process, with a device that it may fault.
+// onDoomedGPU calls f in a child process, with a device on which it may plant an illegal address.
 func onDoomedGPU(t *testing.T, f func(*cudnn.Device), env []string, opts ...cudnn.Option) string {
+	t.Helper()
+	return doomedBy(t, testfault.IllegalAddress, f, env, opts...)
+}
+
+// doomedBy is onDoomedGPU for any kind of fault.
+func doomedBy(t *testing.T, kind testfault.Kind, f func(*cudnn.Device), env []string, opts ...cudnn.Option) string {
 	t.Helper()
 	name := testdev.GPU(t)
 	t.Parallel()
-	return testfault.Isolate(t, func() {
+	return kind.Isolate(t, func() {
 		dev, err := cudnn.Open(name, append([]cudnn.Option{cudnn.TF32(false), cudnn.Tuning(cudnn.HeuristicsOnly)}, opts...)...)
 		require.NoError(t, err)
 		f(dev)
@@ -193,12 +199,16 @@ func plantInConvolution(memory unmappable, certain bool) func(*testing.T, *innoc
 func TestPlantedFaultsAreAttributedExactly(t *testing.T) {
 	testdev.GPU(t)
 	t.Parallel()
-	plants := map[string]func(*testing.T, *innocents, uint64){
-		"conv on unmapped own memory":     plantInConvolution(testfault.Owned, true),
-		"conv on unmapped wrapped memory": plantInConvolution(testfault.Wrapped, false),
+	type plant struct {
+		kind testfault.Kind
+		run  func(*testing.T, *innocents, uint64)
+	}
+	plants := map[string]plant{
+		"conv on unmapped own memory":     {testfault.IllegalAddress, plantInConvolution(testfault.Owned, true)},
+		"conv on unmapped wrapped memory": {testfault.IllegalAddress, plantInConvolution(testfault.Wrapped, false)},
 	}
 	for kind := range faultCodes {
-		plants[kind.String()] = plantInKernel(kind)
+		plants[kind.String()] = plant{kind, plantInKernel(kind)}
 	}
 	const each = 10
 	var mu sync.Mutex
@@ -223,7 +233,7 @@ func TestPlantedFaultsAreAttributedExactly(t *testing.T) {
 						planted++
 					}
 				}()
-				child = onDoomedGPU(t, func(dev *cudnn.Device) { plants[name](t, newInnocents(t, dev), uint64(seed)) }, nil)
+				child = doomedBy(t, plants[name].kind, func(dev *cudnn.Device) { plants[name].run(t, newInnocents(t, dev), uint64(seed)) }, nil)
 			})
 		}
 	}
@@ -262,7 +272,7 @@ func TestFaultAmongFourBusyStreams(t *testing.T) {
 	t.Parallel()
 	for kind := range faultCodes {
 		t.Run(kind.String(), func(t *testing.T) {
-			onDoomedGPU(t, func(dev *cudnn.Device) {
+			doomedBy(t, kind, func(dev *cudnn.Device) {
 				e, site := amongBusyStreams(t, dev, kind, 500)
 				blamesAmongOthers(t, e, site)
 			}, nil)
@@ -270,7 +280,7 @@ func TestFaultAmongFourBusyStreams(t *testing.T) {
 	}
 	for _, kind := range []testfault.Kind{testfault.IllegalAddress, testfault.Assert} {
 		t.Run("synchronous "+kind.String(), func(t *testing.T) {
-			onDoomedGPU(t, func(dev *cudnn.Device) {
+			doomedBy(t, kind, func(dev *cudnn.Device) {
 				e, site := amongBusyStreams(t, dev, kind, 20)
 				blamesAlone(t, e, "kernel", site, true)
 			}, []string{"SAFEDNN_SYNC=1"})

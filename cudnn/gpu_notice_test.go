@@ -79,7 +79,7 @@ func TestFaultSurfacesInTuning(t *testing.T) {
 }
 
 func TestEveryCallAfterAFaultReturnsIt(t *testing.T) {
-	onDoomedGPU(t, func(dev *cudnn.Device) {
+	doomedBy(t, testfault.Trap, func(dev *cudnn.Device) {
 		ctx, in, other := t.Context(), newInnocents(t, dev), newInnocents(t, dev)
 		record := func(sc *cudnn.Scope) error { return tensor.Copy(sc, other.y, other.x) }
 		graph, err := other.stream.Capture("copy", record)
