@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/safednn/safednn/internal/driver"
@@ -24,6 +25,7 @@ type Engine struct {
 	Workspace func(*op.Key) int64
 	Refuse    errs.Status              // what building its plan returns
 	Fail      func(*op.Op) errs.Status // what an execution returns
+	Pause     func() time.Duration     // for which an execution keeps the host, and so the stream, waiting
 	Run       func(*op.Op)             // by default Execute
 }
 
@@ -228,6 +230,11 @@ func (g *GPU) execute(s *stream, h driver.Descriptor, args []uintptr) error {
 		if status := e.Fail(o); status != 0 {
 			return driver.Failure(execute, status, 0, "the fake says no")
 		}
+	}
+	if e.Pause != nil {
+		pause := e.Pause()
+		time.Sleep(pause)
+		e.Micros += float64(pause.Microseconds())
 	}
 	if e.Run == nil {
 		e.Run = Execute

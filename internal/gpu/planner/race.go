@@ -72,9 +72,11 @@ func (s *search) heat(t *timed, hopeless float64) (err error) {
 	t.gpu, t.host, err = s.time(t.plan, 1, s.queue.Repeat)
 	if t.gpu -= t.host; err == nil && t.gpu < hopeless+10_000 {
 		t.gpu, t.host, err = s.time(t.plan, 1, s.queue.Repeat)
-	}
-	if err == nil && t.gpu < min(hopeless, 2000) { // a pause of the host can spoil a short one
-		err = s.improve(t, 1)
+		// A short one runs again, and then until the host has once kept ahead: its pauses count as the GPU's time.
+		const tries = 3
+		for try := 0; try < tries && err == nil && t.gpu-t.host < min(hopeless, 2000) && (try == 0 || t.host > float64(headStart(t.plan, 1))); try++ {
+			err = s.improve(t, 1)
+		}
 	}
 	t.replayed = t.gpu
 	return err
@@ -116,11 +118,13 @@ func (s *search) final(results []*timed, runs int, deadline time.Time) {
 // repeater is a way of queueing timed runs.
 type repeater func(o *op.Op, p *queue.Program, workspace uintptr, times int, first *driver.Program, start, end driver.Event) error
 
-// time runs a plan on the trial's operands. The stream is held up while the runs are queued,
-// so that the GPU's time leaves out the host's.
+// headStart is the microseconds for which the stream is held up while runs are queued, so that the GPU's time leaves out
+// the host's. A thread that has just woken takes 100 to 250 for its first call.
+func headStart(p *plan, runs int) int { return min(300+30*runs*len(p.Code.Steps()), 2000) }
+
+// time runs a plan on the trial's operands.
 func (s *search) time(p *plan, runs int, repeat repeater) (gpu, host float64, err error) {
-	const hostPerStep = 30 // microseconds, generously
-	delay, err := s.kernels.Delay(min(hostPerStep*(1+runs*len(p.Code.Steps())), 2000))
+	delay, err := s.kernels.Delay(headStart(p, runs))
 	if err = cmp.Or(s.fault, err); err != nil {
 		return 0, 0, err
 	}

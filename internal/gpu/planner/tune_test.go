@@ -1,13 +1,16 @@
 package planner_test
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/safednn/safednn/conv"
+	"github.com/safednn/safednn/internal/errs"
 	"github.com/safednn/safednn/internal/gpu/fake"
 	"github.com/safednn/safednn/internal/op"
 )
@@ -55,6 +58,23 @@ func TestTuningAbandonsARankingAtAHopelessEngine(t *testing.T) {
 	assert.Equal(t, "engine 4 (k2=7)", r.plan().Name)
 	assert.Contains(t, r.dropped("engine 6"), "far too slow")
 	assert.Zero(t, runs)
+}
+
+func TestPausesOfTheHostDoNotCountAgainstAnEngine(t *testing.T) {
+	executions := 0
+	pause := func() time.Duration {
+		if executions++; executions <= 4 {
+			return 20 * time.Millisecond
+		}
+		return 0
+	}
+	r := start(t, fake.New(t, fake.Engine{Index: 1, Micros: 200}, fake.Engine{Index: 2, Micros: 100, Pause: pause}), tuneAtOnce)
+	small.Check(t, r)
+	all := r.plan().Candidates
+	fastest := slices.MinFunc(slices.DeleteFunc(all, func(c errs.Candidate) bool { return c.Micros == 0 }),
+		func(a, b errs.Candidate) int { return cmp.Compare(a.Micros, b.Micros) })
+	assert.Equal(t, "engine 2 (k2=7)", fastest.Plan)
+	assert.InDelta(t, 100, fastest.Micros, 1e-3)
 }
 
 func TestTuningSplitsOnlyForAPromisingEngine(t *testing.T) {
