@@ -158,16 +158,28 @@ func BenchmarkOperations(b *testing.B) {
 		run(fmt.Sprint("cross-entropy ", x.Layout(), x.Dims()), keyOf(op.CrossEntropy, 0, op.Averaged,
 			operands{op.X: x, op.DX: x, op.Y: nchw(op.Float32), op.Index: nchw(op.Int64, append([]int{x.Shape[0]}, x.Dims()[2:]...)...)}))
 	}
-	b.Run("SGD with master weights", func(b *testing.B) {
-		const n = 400_000
-		s, o := newTestStream(b), op.Op{Key: keyOf(op.SGD, 0, 0, operands{op.State: nchw(op.Float64)}), Args: op.Args{Scalars: [6]float64{1e-4, 0.9}}}
-		for range op.MaxItems {
-			o.List = append(o.List, op.Item{Value: s.uniform(nchw(op.BFloat16, n)), Grad: s.uniform(nchw(op.BFloat16, n)),
-				Master: s.uniform(nchw(op.Float32, n)), First: s.uniform(nchw(op.Float32, n)), Step: s.uniform(nchw(op.Int64)), Len: n})
+}
+
+// BenchmarkLists is BenchmarkOperations for full lists of bfloat16 parameters with master weights.
+func BenchmarkLists(b *testing.B) {
+	for name, kind := range map[string]op.Kind{"zero": op.ScaleGrads, "SGD": op.SGD, "Adam": op.Adam} {
+		for _, n := range []int{256, 400_000} {
+			b.Run(fmt.Sprint(name, " ", n), func(b *testing.B) {
+				s, o := newTestStream(b), op.Op{Key: op.Key{Kind: kind, Items: op.MaxItems, ItemType: op.BFloat16}}
+				if kind != op.ScaleGrads {
+					o.Operands[op.State], o.Scalars = nchw(op.Float64), [6]float64{1e-4, 0.9, 0.5, 1e-3}
+				}
+				for range op.MaxItems {
+					item := op.Item{Value: s.uniform(nchw(op.BFloat16, n)), Grad: s.uniform(nchw(op.BFloat16, n)),
+						Master: s.uniform(nchw(op.Float32, n)), First: s.uniform(nchw(op.Float32, n)), Step: s.uniform(nchw(op.Int64)), Len: n}
+					if kind == op.Adam {
+						item.Second = s.uniform(nchw(op.Float32, n))
+					}
+					o.List = append(o.List, item)
+				}
+				slots, steps := s.bind(o, nil)
+				s.timeGraph(b, slots, steps, 4)
+			})
 		}
-		o.Items, o.ItemType = op.MaxItems, op.BFloat16
-		slots, steps := s.bind(o, nil)
-		s.timeGraph(b, slots, steps, 4)
-		b.ReportMetric(op.MaxItems*n*20/1e6, "MB")
-	})
+	}
 }

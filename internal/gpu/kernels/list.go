@@ -14,7 +14,7 @@ func (b *builder) list(k *op.Key) {
 	for i := range min(k.Items, op.MaxItems) * ItemWords {
 		items[i].Slot = SlotItems + i
 	}
-	blocks := b.resident(8)
+	blocks := b.resident(4) // one wave of the largest kernel
 	run := func(main launch, after string, option op.Flag, partials any) {
 		params := []any{scalar(0), scalar(1), scalar(2), scalar(3), optionalOperand(k, op.State), driver.Arg{Slot: SlotFlag},
 			partials, blocks, k.Has(option), k.Items, items}

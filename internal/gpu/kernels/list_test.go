@@ -49,6 +49,9 @@ func TestGradientLists(t *testing.T) {
 	none := listCase(op.SumSquares, op.Float32, 0, 5)
 	none.items = nil
 	check(t, "no items", none)
+	long := listCase(op.ScaleGrads, op.Float64, 0, -1, 0.3)
+	long.items = []int{0, 700_001, 0, 5, 600_000, 300}
+	check(t, "more chunks than blocks", long)
 }
 
 func TestOptimizers(t *testing.T) {
