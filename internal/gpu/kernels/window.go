@@ -71,7 +71,7 @@ func (v *volumes) run(b *builder, file, name string, geometry []any, rest ...any
 
 func (b *builder) pool(k *op.Key) {
 	v := b.volumes(k)
-	if v.averagesPlanes() {
+	if v.averagesPlanes() && !k.Has(op.Gradient) {
 		sum := op.Key{Kind: op.Reduce, Fn: op.Identity, Operands: k.Operands} // X is A, and Y is Out
 		b.reduce(&sum, 1/float64(v.in.Shape[2]*v.in.Shape[3]*v.in.Shape[4]))
 		return
@@ -87,6 +87,7 @@ func (b *builder) pool(k *op.Key) {
 		mark, markBytes = "uint8", 1
 	}
 	v.defines["MAXIMUM"], v.defines["KERNEL"], v.defines["STRIDE"], v.defines["MARK"] = k.Fn == op.Max, kernel, stride, mark
+	v.defines["PLANES"] = v.averagesPlanes()
 
 	name, marks := "safednn_pool", []any{make([]int, 6)}
 	if k.Has(op.Gradient) {
@@ -109,7 +110,7 @@ func (b *builder) pool(k *op.Key) {
 	v.run(b, "pool.cu", name, geometry, marks...)
 }
 
-// averagesPlanes reports whether a pooling is the forward pass of a global average.
+// averagesPlanes reports whether a pooling is a global average.
 func (v *volumes) averagesPlanes() bool {
 	k := v.key
 	for a := range 3 {
@@ -117,7 +118,7 @@ func (v *volumes) averagesPlanes() bool {
 			return false
 		}
 	}
-	return k.Fn == op.Average && !k.Has(op.Gradient)
+	return k.Fn == op.Average
 }
 
 // fixedWindow returns the macros KERNEL and STRIDE. They are 0 unless the windows are small and none is empty.

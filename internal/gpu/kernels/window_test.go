@@ -121,6 +121,10 @@ func TestGlobalAveragePool(t *testing.T) {
 		checkPasses(t, fmt.Sprint(x.Dims(), x.Layout()), testCase{key: keyOf(op.Pool, op.Average, op.Adaptive, nil)},
 			func() op.Desc { return x }, func() op.Desc { return nchw(x.DType, x.Shape[0], x.Shape[1], 1, 1) })
 	}
+	whole := testCase{key: keyOf(op.Pool, op.Average, op.CountPadding, nil)}
+	whole.key.Kernel = [3]int{2, 3, 5}
+	checkPasses(t, "a kernel as large as the input", whole,
+		func() op.Desc { return nhwc(op.Float32, 3, 8, 2, 3, 5) }, func() op.Desc { return nhwc(op.Float32, 3, 8, 1, 1, 1) })
 }
 
 func TestResample(t *testing.T) {

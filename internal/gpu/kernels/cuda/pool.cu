@@ -178,6 +178,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Para
     if (inside) p.to.store(i, totals[d][h][w].scaled(1));
   });
 }
+#elif PLANES
+// The average of whole planes gives every input the same share.
+extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_gradient(Params p) {
+  await_previous();
+  if (thread_index() >= p.points.count) return;
+  const Point i = p.points[thread_index()];
+  Total total;
+  total.add(p.from.load(i, 0, 0, 0), 1 / (Number)(p.axis[0].in * p.axis[1].in * p.axis[2].in));
+  p.to.store(i, total.scaled(1));
+}
 #else
 
 // Readers is the outputs whose windows span one input along an axis.
