@@ -92,7 +92,7 @@ func (n *norm) backward() {
 	}
 	if needsSums {
 		n.slopes = n.reservePairs(n.statistics())
-		n.merge("slopes", n.channels+n.statistics(), max(n.batches, n.group)*n.shares, n.types(op.W, op.DW, op.DBias))
+		n.merge("slopes", n.channels+n.statistics()*bit(n.batches*n.group > 1), max(n.batches, n.group)*n.shares, n.types(op.W, op.DW, op.DBias))
 	}
 	if n.has(op.DResidual) {
 		n.dy, mask = op.DResidual, "UNMASKED" // one tensor to read, in place of DY and Y

@@ -1,5 +1,5 @@
 // Backward, second step: a block turns partial sums into the parameter gradients of one channel, or into the
-// slopes of one statistic.
+// slopes of one statistic. Where each channel is a statistic, as in batch norm, one block does both.
 #include "norm.cuh"
 
 template <class V> DEVICE void write(void* vector, int64 i, double value) {
@@ -9,12 +9,16 @@ template <class V> DEVICE void write(void* vector, int64 i, double value) {
 extern "C" __global__ void safednn_norm_slopes(Params p) {
   admit_next();
   await_previous();
-  for (int64 job = blockIdx.x; job < p.channels + p.batches * p.groups; job += gridDim.x) {
+  const bool both = p.batches * p.group == 1;
+  for (int64 job = blockIdx.x; job < p.channels + (both ? 0 : p.batches * p.groups); job += gridDim.x) {
     if (job < p.channels) {
+      double weight = element<WEIGHT_T>(p.weight, job, 1);
       Real dbias = element<DBIAS_T>(p.accumulate_dbias ? p.dbias : nullptr, job);
       Real dweight = element<DWEIGHT_T>(p.accumulate_dweight ? p.dweight : nullptr, job);
-      Pair sums = total(p.batches * p.shares,
-                        [&](int64 i) { return p.partials[(i / p.shares * p.channels + job) * p.shares + i % p.shares]; });
+      Pair sums = total(p.batches * p.shares, [&](int64 i) {
+        return p.partials[both ? job * p.shares + i : (i / p.shares * p.channels + job) * p.shares + i % p.shares];
+      });
+      if (both && threadIdx.x == 0) p.slopes[job] = {{weight * sums.v[0] / p.values, weight * sums.v[1] / p.values}};
       write<DBIAS_T>(p.dbias, job, dbias + sums.v[0]);
       write<DWEIGHT_T>(p.dweight, job, dweight + sums.v[1]);
     } else {
