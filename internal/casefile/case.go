@@ -30,6 +30,9 @@ type Case struct {
 	Deterministic bool  `json:"deterministic,omitempty" for:"conv"`
 	TF32          *bool `json:"tf32,omitempty" for:"conv"`
 
+	Prologue []string `json:"prologue,omitempty" for:"conv"`
+	KeepOwn  bool     `json:"keep_result,omitempty" for:"conv"`
+
 	Training   bool     `json:"training,omitempty" for:"batchnorm"`
 	Eps        *float64 `json:"eps,omitempty" for:"batchnorm"`
 	Momentum   *float64 `json:"momentum,omitempty" for:"batchnorm"`
@@ -62,11 +65,15 @@ const (
 	BatchNorm     = "batchnorm"
 )
 
+// Rectify stands in Case.Prologue, beside the names of its operands, for [op.Rectified].
+const Rectify = "relu"
+
 // Names are the operands' names in case files and tensor files. A case's slots are those that its caller sees.
 var Names = [op.Slots]string{
 	op.X: "x", op.W: "weight", op.Y: "y", op.Bias: "bias", op.Residual: "residual",
 	op.DX: "dx", op.DW: "dweight", op.DY: "dy", op.DBias: "dbias", op.DResidual: "dresidual",
 	op.RunningMean: "running_mean", op.RunningVar: "running_var", op.Mean: "mean", op.InvStd: "invstd", op.State: "num_batches_tracked",
+	op.Scale: "scale", op.Shift: "shift", op.Own: "result",
 	op.Extra: "extra0", "extra1", "extra2", "extra3",
 }
 
@@ -127,6 +134,10 @@ func (c *Case) implied() (all [op.Slots]Override) {
 	add(true, dtype, output, op.Y, op.DY)
 	add(c.Bias, vectors, channels, op.Bias, op.DBias)
 	add(c.Residual, dtype, output, op.Residual)
+	for _, s := range []op.Slot{op.Scale, op.Shift} {
+		add(slices.Contains(c.Prologue, Names[s]), dtype, c.Input, s)
+	}
+	add(c.KeepOwn, dtype, output, op.Own)
 	for s := op.Extra; s < op.Slots; s++ {
 		add(c.reads(s), dtype, output, s)
 	}

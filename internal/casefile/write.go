@@ -73,6 +73,15 @@ func (c *Case) setConv(o *op.Op, w *op.Desc) {
 	if o.Has(op.Transposed) {
 		c.Op = ConvTranspose
 	}
+	for _, s := range []op.Slot{op.Scale, op.Shift} {
+		if o.Operands[s].Present() {
+			c.Prologue = append(c.Prologue, Names[s])
+		}
+	}
+	if o.Has(op.Rectified) {
+		c.Prologue = append(c.Prologue, Rectify)
+	}
+	c.KeepOwn = o.Operands[op.Own].Present()
 	if o.PadEnd != o.Pad {
 		c.PaddingEnd = o.Axes(o.PadEnd)
 	}
@@ -112,7 +121,7 @@ func (c *Case) CanOmit(s op.Slot) bool {
 	case op.Y:
 		return c.Op != BatchNorm && c.Backward && !c.ReLU
 	default:
-		return s < op.Extra
+		return s < op.Scale
 	}
 }
 

@@ -1,6 +1,10 @@
 package cpu
 
-import "github.com/safednn/safednn/internal/op"
+import (
+	"runtime"
+
+	"github.com/safednn/safednn/internal/op"
+)
 
 // Execute runs a valid operation on host memory. If bad.Tag is zero and the operation refuses a value,
 // it fills in bad, with tag as its Tag.
@@ -30,11 +34,16 @@ func execute(o *op.Op, bad *op.BadData, tag int64, s *scratch) {
 			refused = scan(o)
 		}
 	case op.ConvForward, op.ConvData, op.ConvWeight:
-		if o.Has(op.Check) {
-			checkConv(o)
-		} else {
-			convolve(o)
+		bare, ok := bareConv(o, s)
+		switch {
+		case !ok:
+			return
+		case o.Has(op.Check):
+			checkConv(bare)
+		default:
+			convolve(bare)
 		}
+		runtime.KeepAlive(s)
 	case op.BatchNorm, op.GroupNorm:
 		switch {
 		case o.Has(op.Check):

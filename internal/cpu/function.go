@@ -120,11 +120,36 @@ func mapElements(o *op.Op) {
 	})
 }
 
-// applyEpilogue runs the epilogue of an operation other than a Map, in place on its finished output.
+// applyEpilogue runs the epilogue of an operation other than a Map, on its finished result.
 func applyEpilogue(o *op.Op) {
 	m := op.Op{Key: o.EpilogueAsMap(), Args: o.Args}
-	m.Ptr[op.A], m.Ptr[op.Out] = o.Ptr[o.Kind.Output()], o.Ptr[o.Kind.Output()]
+	m.Ptr[op.A], m.Ptr[op.Out] = o.Ptr[o.OwnOutput()], o.Ptr[o.Kind.Output()]
 	mapElements(&m)
+}
+
+// bareConv runs a convolution's prologue into scratch, and returns what comes between that and the epilogue.
+func bareConv(o *op.Op, s *scratch) (_ *op.Op, ok bool) {
+	if !o.HasPrologue() && !o.Operands[op.Own].Present() {
+		return o, true
+	}
+	bare := *o
+	bare.Key, bare.Ptr[o.Kind.Output()] = o.WithoutPrologue(), o.Ptr[o.OwnOutput()]
+	if !o.HasPrologue() {
+		return &bare, true
+	}
+	room, ok := take[uint64](s, bare.Operands[op.X].Bytes()/8+1)
+	if !ok {
+		return nil, false
+	}
+	s.input = room
+	m := op.Op{Key: o.PrologueAsMap()}
+	for slot, from := range op.PrologueSlots {
+		m.Ptr[slot] = o.Ptr[from]
+	}
+	m.Ptr[op.Out] = uintptr(unsafe.Pointer(&room[0]))
+	mapElements(&m)
+	bare.Ptr[op.X] = m.Ptr[op.Out]
+	return &bare, true
 }
 
 // activate applies the Fn of a norm in place.

@@ -16,7 +16,8 @@ type scratch struct {
 	allocator *alloc.Allocator
 	arena     *alloc.Arena
 	blocks    []*alloc.Block
-	err       error // of the take that failed
+	err       error    // of the take that failed
+	input     []uint64 // the result of a prologue, which an operation holds only by its address
 }
 
 // take returns n zero values, which hold no pointers, until the operation ends. If there is no room it returns false,

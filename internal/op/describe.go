@@ -13,6 +13,7 @@ var roles = [Slots]string{
 	DX: "dx", DW: "dweight", DY: "dy", DBias: "dbias", DResidual: "dresidual",
 	RunningMean: "running mean", RunningVar: "running variance", Mean: "saved mean", InvStd: "saved invstd",
 	Index: "indices", State: "state", Signs: "saved signs",
+	Scale: "input's scale", Shift: "input's shift", Own: "output before the epilogue",
 }
 
 // Role returns what the caller knows an operand as.

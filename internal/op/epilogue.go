@@ -19,6 +19,8 @@ const MaxSteps = 16
 // Only after a Map may they also read A, B and C, may an Extra be the output's own view, and may Head differ from
 // the output's dtype. With an epilogue, a convolution's output may have any strides.
 //
+// A convolution also stores its own result if it has the operand [Own], which is dense and described just as the output is.
+//
 // It is comparable, and the zero value is no epilogue.
 type Epilogue struct{ program unique.Handle[program] }
 
@@ -119,12 +121,15 @@ func (k *Key) WithoutEpilogue() Key {
 		bare.Operands[k.Kind.Output()].DType = k.Epilogue.Head()
 	}
 	bare.Epilogue = Epilogue{}
-	clear(bare.Operands[Extra:])
+	clear(bare.Operands[Own:])
 	return bare
 }
 
-// CheckEpilogue validates an epilogue that a user has written, and its inputs.
-func (k *Key) CheckEpilogue() *errs.Error {
+// CheckFusion validates a prologue and an epilogue that a user has written, and their operands.
+func (k *Key) CheckFusion() *errs.Error {
+	if problem := k.prologueProblem(); problem != "" {
+		return errs.New(errs.ErrArgument, "%s", problem)
+	}
 	problem := k.epilogueProblem()
 	if problem == "" {
 		problem = k.programProblem()
@@ -142,7 +147,9 @@ func (k *Key) epilogueProblem() string {
 			return k.Role(s) + " fits no epilogue"
 		}
 	}
-	switch {
+	switch own := &k.Operands[Own]; {
+	case own.Present() && (steps == nil || *own != *out):
+		return "the " + k.Role(Own) + " needs an epilogue, and the output's dtype, shape, strides and alignment"
 	case steps == nil:
 		return ""
 	case !k.TakesEpilogue():

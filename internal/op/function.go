@@ -267,7 +267,15 @@ func number(result DType, inputs [3]DType) DType {
 	return Float32
 }
 
-// EpilogueAsMap returns the Map that applies k's epilogue in place. Its A and Out are both k's output.
+// OwnOutput returns the slot in which an operation alone can leave its result for the epilogue: Own, or else the output.
+func (k *Key) OwnOutput() Slot {
+	if k.Operands[Own].Present() {
+		return Own
+	}
+	return k.Kind.Output()
+}
+
+// EpilogueAsMap returns the Map that applies k's epilogue. Its A is k's [Key.OwnOutput], and its Out is k's output.
 func (k *Key) EpilogueAsMap() Key {
 	m := Key{Kind: Map, Fn: Identity, Epilogue: k.Epilogue}
 	m.Operands[A], m.Operands[Out] = k.Operands[k.Kind.Output()], k.Operands[k.Kind.Output()]

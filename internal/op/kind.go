@@ -35,6 +35,7 @@ const (
 	// outside X; the sizes need not agree with PadEnd. Each is dense in either layout. Bias, a dense vector over the
 	// output's channels, and Residual, of the output's shape in either layout, are optional, and Residual may be the
 	// output's own view. With Accumulate the result is added to the output, and there is no Residual or ReLU.
+	// ConvForward alone may have a prologue: see [Key.HasPrologue].
 	ConvForward
 	// ConvData is the transpose of ConvForward in X: it writes X from Y and W, with the same extras.
 	ConvData

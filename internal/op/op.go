@@ -34,6 +34,9 @@ const (
 	Index
 	State
 	Signs
+	Scale // of a prologue: see [Key.HasPrologue]
+	Shift
+	Own   // gets a convolution's own result, before its [Epilogue]
 	Extra // the first of the inputs of an [Epilogue]
 
 	Slots = Extra + MaxExtras // the number of slots
@@ -81,6 +84,7 @@ const (
 	WideGrads                       // an update's gradients have the dtype Accumulator(ItemType)
 	Beside                          // in a graph, later work need not wait for this External, until one with Rejoins
 	Rejoins                         // in a graph, this External waits for those with Beside
+	Rectified                       // a prologue ends with a ReLU
 )
 
 // Window is the geometry of a convolution, a pooling or a padding. It always has three spatial axes:

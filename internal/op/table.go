@@ -1,6 +1,7 @@
 package op
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -121,7 +122,7 @@ var externalRow = operation{
 	name: "external",
 	fns:  func(Fn) bool { return true },
 	forward: func() (all signature) {
-		for s := range Extra {
+		for s := range Scale {
 			all[s] = reads(AnyStrides).orAbsent()
 		}
 		all[Y].access, all[DX].access = Write, Write
@@ -176,7 +177,7 @@ func (k *Key) Writes(s Slot) bool { return k.Access(s).Writes() }
 
 // Fits reports whether the operation takes an operand with d's strides in a slot.
 func (k *Key) Fits(s Slot, d *Desc) bool {
-	if k.Kind.IsConv() && k.Epilogue.Present() && s == k.Kind.Output() {
+	if k.Kind.IsConv() && k.Epilogue.Present() && s == k.Kind.Output() || k.HasPrologue() && s == X {
 		return true
 	}
 	switch k.signature()[s].strides {
@@ -235,7 +236,7 @@ func (k *Key) problem() string {
 	if !row.shapes(k) {
 		return "the shapes do not agree"
 	}
-	if problem := k.epilogueProblem(); problem != "" {
+	if problem := cmp.Or(k.prologueProblem(), k.epilogueProblem()); problem != "" {
 		return problem
 	}
 	return k.programProblem()

@@ -6,6 +6,7 @@ var convForwardRow = operation{
 	forward: signature{
 		X: reads(DenseEither), W: reads(DenseEither), Y: writes(DenseEither).addsWith(Accumulate),
 		Bias: reads(RowMajor).orAbsent(), Residual: reads(DenseEither).orAbsent(),
+		Scale: reads(AnyStrides).orAbsent(), Shift: reads(AnyStrides).orAbsent(), Own: writes(DenseEither).orAbsent(),
 	},
 	// This form only validates: the gradients run as ConvData, ConvWeight and a Reduce.
 	gradient: signature{
@@ -24,7 +25,7 @@ var convDataRow = operation{
 	fns:  oneOf(Identity, ReLU),
 	forward: signature{
 		Y: reads(DenseEither), W: reads(DenseEither), X: writes(DenseEither).addsWith(Accumulate),
-		Bias: reads(RowMajor).orAbsent(), Residual: reads(DenseEither).orAbsent(),
+		Bias: reads(RowMajor).orAbsent(), Residual: reads(DenseEither).orAbsent(), Own: writes(DenseEither).orAbsent(),
 	},
 	shapes:   convShapes,
 	inPlace:  residualInPlace,
@@ -38,7 +39,7 @@ var convWeightRow = operation{
 	shapes:  convShapes,
 }
 
-func residualInPlace(_, in Slot) bool { return in == Residual }
+func residualInPlace(out, in Slot) bool { return in == Residual && out != Own }
 
 func convShapes(k *Key) bool {
 	x, w, y, out := &k.Operands[X], &k.Operands[W], &k.Operands[Y], &k.Operands[k.Kind.Output()]

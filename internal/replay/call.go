@@ -59,7 +59,7 @@ func place(q cudnn.Queue, d *op.Desc, offset int) *tensor.Tensor {
 func (c *Call) fill(s op.Slot, given []float64) error {
 	t, seed := c.Tensors[s], uint64(s)
 	switch {
-	case t.Err() == nil && s >= op.Extra:
+	case t.Err() == nil && (s >= op.Scale && s != op.Own || s == op.X && len(c.Prologue) > 0):
 		return c.fillExtra(s, given)
 	case t.Err() != nil || !(*core.Tensor)(t).Desc().IsDense(): // the call will refuse it
 		return t.Err()
@@ -82,7 +82,7 @@ func (c *Call) Reads(s op.Slot) bool {
 
 // Writes reports whether an operand is a result. The running statistics are, also where they stay as they were.
 func (c *Call) Writes(s op.Slot) bool {
-	return s < op.Extra && !slices.Contains([]op.Slot{op.X, op.W, op.Bias, op.Residual, op.DY}, s)
+	return s < op.Extra && !slices.Contains([]op.Slot{op.X, op.W, op.Bias, op.Residual, op.DY, op.Scale, op.Shift}, s)
 }
 
 // Fetch waits for the operands that pass the test, and copies them to the host.
@@ -98,7 +98,7 @@ func (c *Call) Fetch(ctx context.Context, test func(op.Slot) bool) (values *Valu
 
 // Run queues the forward pass, and the backward pass if the case has one.
 func (c *Call) Run() error {
-	if len(c.Epilogue) > 0 {
+	if len(c.Epilogue) > 0 || len(c.Prologue) > 0 {
 		return c.fused()
 	}
 	if c.Op == casefile.BatchNorm {

@@ -110,7 +110,7 @@ func (c *Call) sumSize(s op.Slot, in, want *Values) float64 {
 		return rms(in[op.W])
 	case s == op.Mean, s == op.RunningMean:
 		return rms(in[op.X])
-	case s == op.Y:
+	case s == op.Y, s == op.Own:
 		return rms(in[op.X]) * rms(in[op.W]) * terms(w, c.Tensors[op.Y].Dim(1))
 	case s == op.DX:
 		return rms(in[op.DY]) * rms(in[op.W]) * terms(w, x.Dim(1))

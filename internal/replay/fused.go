@@ -11,7 +11,7 @@ import (
 	"github.com/safednn/safednn/tensor"
 )
 
-// fused runs a case with an epilogue. No public operator takes one, so this makes the call that the graph's fuser would.
+// fused runs a case with a prologue or an epilogue. No public operator takes one, so this makes the call that the graph's fuser would.
 func (c *Call) fused() error {
 	steps, err := c.Steps()
 	if err != nil {
@@ -26,12 +26,13 @@ func (c *Call) fused() error {
 	if c.ReLU {
 		call.Fn = op.ReLU
 	}
-	for s := op.Extra; s < op.Slots; s++ {
+	call.Set(op.Rectified, slices.Contains(c.Prologue, casefile.Rectify))
+	for s := op.Scale; s < op.Slots; s++ {
 		call.Maybe(s, (*core.Tensor)(c.Tensors[s]))
 	}
 	if call.OK() {
 		call.Epilogue = op.NewEpilogue(c.Tensors[op.Y].DType(), steps...)
-		call.Fail(call.CheckEpilogue())
+		call.Fail(call.CheckFusion())
 	}
 	return call.Run()
 }
@@ -51,8 +52,14 @@ func (c *Call) beginConv() *core.Call {
 	g := c.Geometry()
 	call.SetGeometry(&g)
 	if call.OK() {
-		dense, out := call.Op, kind.Output() // the output alone may have any strides
-		dense.Operands[out] = dense.Operands[out].Like(dense.Operands[out].DType, op.ChannelsFirst)
+		dense := call.Op
+		loosen := func(s op.Slot, anyStrides bool) {
+			if d := &dense.Operands[s]; anyStrides {
+				*d = d.Like(d.DType, op.ChannelsFirst)
+			}
+		}
+		loosen(op.X, len(c.Prologue) > 0)
+		loosen(kind.Output(), len(c.Epilogue) > 0)
 		_, e := dense.CheckConv(&g)
 		call.Fail(e)
 	}
@@ -71,7 +78,7 @@ func (c *Call) beginBatchNorm() *core.Call {
 	return call
 }
 
-// fillExtra fills an input of the epilogue. Along an axis on which it is broadcast, it takes the first of the given values.
+// fillExtra fills an input of the prologue or the epilogue. Along an axis on which it is broadcast, it takes the first of the given values.
 func (c *Call) fillExtra(s op.Slot, given []float64) error {
 	sc := c.q.Scope()
 	defer sc.Close() //nolint:errcheck // Copy returns its errors
@@ -90,12 +97,19 @@ func (c *Call) fillExtra(s op.Slot, given []float64) error {
 	return tensor.Copy(sc, to, from)
 }
 
-// widenEpilogue gives a case in float64 the epilogue of c, with float64 in place of each float type.
+// widenEpilogue gives a case in float64 the prologue and the epilogue of c, with float64 in place of each float type.
 func (c *Call) widenEpilogue(wide *casefile.Case) {
 	wide.Epilogue, wide.Operands = slices.Clone(c.Epilogue), map[string]casefile.Override{}
 	for i, step := range wide.Epilogue {
 		if t, _ := op.ParseDType(step.DType); t.IsFloat() {
 			wide.Epilogue[i].DType = ""
+		}
+	}
+	for _, s := range []op.Slot{op.Scale, op.Shift} {
+		if t := c.Tensors[s]; t != nil {
+			strides := make([]int, t.Rank())
+			strides[0], strides[1] = t.Dim(1), 1
+			wide.Operands[casefile.Names[s]] = casefile.Override{Strides: strides}
 		}
 	}
 	for s := op.Extra; s < op.Slots; s++ {

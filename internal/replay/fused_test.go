@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/casefile"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/internal/testing/fake"
 	"github.com/safednn/safednn/internal/testing/testdev"
@@ -88,4 +89,34 @@ func TestAWrongEpilogueIsAnErrorWhoseCaseHasIt(t *testing.T) {
 		assert.True(t, first.Epilogue.Present())
 		assert.Equal(t, first, second)
 	}
+}
+
+func TestACaseRunsItsPrologueAndKeepsItsResult(t *testing.T) {
+	const text = `{"op": "conv", "input": [2, 3, 4, 4], "weight": [4, 3, 1, 1], "prologue": ["scale", "shift", "relu"], "keep_result": true,
+		"epilogue": [{"fn": "abs", "in": ["result"]}], "bias": false,
+		"operands": {"x": {"strides": [128, 1, 32, 8]}, "scale": {"strides": [3, 1, 0, 0]}, "shift": {"strides": [0, 1, 0, 0]}}}`
+	call := start(t, testdev.Open(t, testdev.Name()), text, new(Values))
+	in, got := run(t, call)
+	for i, y := range got[op.Y] {
+		sum := 0.0
+		for c := range 3 {
+			at := (i/64*3+c)*16 + i%16
+			sum += max(in[op.X][at]*in[op.Scale][at]+in[op.Shift][at], 0) * in[op.W][i/16%4*3+c]
+		}
+		require.InDeltaSlice(t, []float64{sum, max(sum, -sum)}, []float64{got[op.Own][i], y}, 0.02)
+	}
+	want, err := call.Reference(t.Context(), testdev.Open(t, "cpu"), in, got)
+	require.NoError(t, err)
+	for _, d := range call.Compare(in, got, want) {
+		assert.True(t, d.OK(), d)
+	}
+
+	var first, second op.Key
+	require.NoError(t, start(t, withEpilogues(t, func(o *op.Op) { first = o.Key }), text, new(Values)).Run())
+	written := casefile.Of(&op.Op{Key: first}, "")
+	require.NoError(t, start(t, withEpilogues(t, func(o *op.Op) { second = o.Key }), written, new(Values)).Run())
+	assert.Equal(t, first, second)
+
+	err = start(t, testdev.Open(t, "cpu"), strings.Replace(text, "[3, 1, 0, 0]", "[48, 16, 4, 1]", 1), new(Values)).Run()
+	assert.ErrorContains(t, err, "repeat a dense vector")
 }

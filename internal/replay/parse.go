@@ -204,6 +204,17 @@ func checkKeys(c *casefile.Case, given map[string]reflect.StructField) error {
 	if len(c.Epilogue) > 0 && (c.Backward || c.Training) {
 		return errors.New(`key "epilogue": it is for inference, and goes with neither "backward" nor "training"`)
 	}
+	if len(c.Prologue) > 0 && (c.Backward || c.Op != casefile.Conv) {
+		return errors.New(`key "prologue": it goes with neither "backward" nor "conv_transpose"`)
+	}
+	for _, word := range c.Prologue {
+		if err := oneOf("prologue", word, casefile.Names[op.Scale], casefile.Names[op.Shift], casefile.Rectify); err != nil {
+			return err
+		}
+	}
+	if c.KeepOwn && len(c.Epilogue) == 0 {
+		return errors.New(`key "keep_result": it needs an "epilogue"`)
+	}
 	if _, err := c.Steps(); err != nil {
 		return fmt.Errorf(`key "epilogue": %w`, err)
 	}
