@@ -94,9 +94,9 @@ func (a *assembly) sum(out view, fn op.Fn, accumulate bool, terms ...view) {
 	a.mapTerms(k, operands{op.Out: out}, terms)
 }
 
-// complete appends the output of k = the epilogue of k, if any, of fn(the sum of those terms that are present).
-func (a *assembly) complete(k *op.Key, fn op.Fn, accumulate bool, terms ...view) {
-	on, m := operands{op.Out: operandOf(k, k.Kind.Output())}, op.Key{Kind: op.Map, Fn: fn, Epilogue: k.Epilogue}
+// complete appends out = the epilogue of k, if any, of fn(the sum of those terms that are present).
+func (a *assembly) complete(k *op.Key, out view, fn op.Fn, accumulate bool, terms ...view) {
+	on, m := operands{op.Out: out}, op.Key{Kind: op.Map, Fn: fn, Epilogue: k.Epilogue}
 	for s := op.Extra; s < op.Slots; s++ {
 		on[s] = operandOf(k, s)
 	}
@@ -104,11 +104,22 @@ func (a *assembly) complete(k *op.Key, fn op.Fn, accumulate bool, terms ...view)
 	a.mapTerms(m, on, terms)
 }
 
-// epilogue appends that of k, if it has one, in place on its output.
+// epilogue appends that of k, if it has one, on the result in its [op.Key.OwnOutput].
 func (a *assembly) epilogue(k *op.Key) {
 	if k.Epilogue.Present() {
-		a.complete(k, op.Identity, false, operandOf(k, k.Kind.Output()))
+		a.complete(k, operandOf(k, k.Kind.Output()), op.Identity, false, operandOf(k, k.OwnOutput()))
 	}
+}
+
+// prologue appends that of k, and returns its result.
+func (a *assembly) prologue(k *op.Key) view {
+	m := k.PrologueAsMap()
+	on := operands{op.Out: a.reserve(m.Operands[op.Out])}
+	for slot, from := range op.PrologueSlots {
+		on[slot] = operandOf(k, from)
+	}
+	a.mapTerms(m, on, nil)
+	return on[op.Out]
 }
 
 // mapTerms appends a Map whose inputs are those terms that are present.

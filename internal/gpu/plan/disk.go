@@ -55,6 +55,13 @@ func (d Disk) key(k *op.Key) string {
 		o := &k.Operands[s]
 		fmt.Fprintf(&b, "; %v %v @%d", o.Dims(), o.Strides[:o.Rank], o.Align)
 	}
+	if scale, shift := &k.Operands[op.Scale], &k.Operands[op.Shift]; k.HasPrologue() {
+		fmt.Fprintf(&b, "; scale %v %d @%d shift %v %d @%d rectified %t",
+			scale.DType, scale.Strides[0], scale.Align, shift.DType, shift.Strides[0], shift.Align, k.Has(op.Rectified))
+	}
+	if k.Operands[op.Own].Present() {
+		b.WriteString("; own result kept")
+	}
 	for s := op.Extra; s < op.Slots; s++ {
 		if o := &k.Operands[s]; o.Present() {
 			fmt.Fprintf(&b, "; %v %v %v @%d", op.FromSlot(s), o.DType, o.Strides[:o.Rank], o.Align)

@@ -43,6 +43,7 @@ func (f Form) order() op.Layout {
 // Describe returns what to add to an engine's name.
 func (f Form) Describe(k *op.Key) string {
 	var words []string
+	prologue, k := k.HasPrologue(), new(k.WithoutPrologue())
 	add := func(on bool, word string) {
 		if on {
 			words = append(words, ", "+word)
@@ -55,6 +56,7 @@ func (f Form) Describe(k *op.Key) string {
 	add(f.Border, "padding written out")
 	add(f.Compact, "compacted")
 	add(f.Channels > 0, fmt.Sprintf("channels padded to %d", f.Channels))
+	add(prologue, "prologue apart")
 	return strings.Join(words, "")
 }
 
@@ -113,6 +115,7 @@ func (f Form) views(k *op.Key) *op.Key {
 
 // Forms lists the ways to put k to cuDNN: with the least copying first, and then as a matrix product.
 func Forms(k *op.Key) (all []Form) {
+	k = new(k.WithoutPrologue())
 	x, y := k.Operands[op.X].Volume(), k.Operands[op.Y].Volume()
 	uneven, oversized := false, false
 	for axis := range 3 {

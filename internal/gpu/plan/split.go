@@ -63,6 +63,11 @@ func (s Split) piece(k *op.Key, start int) (op.Key, operands) {
 		if slot == out && on[op.Residual].Present() {
 			on[op.Residual] = on[op.Residual].narrow(axis, start, n)
 		}
+		for _, vectors := range []op.Slot{op.Scale, op.Shift} {
+			if slot == op.X && on[vectors].Present() {
+				on[vectors] = on[vectors].narrow(axis, start, n)
+			}
+		}
 		if slot == out && axis == 1 && on[op.Bias].Present() {
 			on[op.Bias] = on[op.Bias].narrow(0, start, n)
 		}
@@ -111,12 +116,13 @@ func (b *Builder) Assemble(k *op.Key, s Split, solve func(piece *op.Key, taken i
 	for start := 0; start < extent(k, s.Axis) && a.err == nil; start += s.Size {
 		a.used = base
 		part, on := s.piece(&bare, start)
+		on[out].at.Slot = operandOf(k, k.OwnOutput()).at.Slot
 		target := on[out]
 		if target.Len() == 0 {
 			continue
 		}
 		for slot, v := range on {
-			if v.Present() && (!v.IsDense() || op.Slot(slot) == out && total.Present()) {
+			if v.Present() && (!part.Fits(op.Slot(slot), &v.Desc) || op.Slot(slot) == out && total.Present()) {
 				on[slot] = a.reserve(v.Like(v.DType, op.ChannelsLast))
 				if op.Slot(slot) != out {
 					a.copy(on[slot], v)

@@ -17,10 +17,17 @@ type Staging struct {
 }
 
 // Stage lays out k in the form f.
-func (b *Builder) Stage(k *op.Key, f Form) (*Staging, error) {
-	k = f.views(k)
+func (b *Builder) Stage(whole *op.Key, f Form) (*Staging, error) {
+	k, kept := f.views(new(whole.WithoutPrologue())), whole.Operands[op.Own].Present()
+	if kept { // the epilogue is a step of its own, from there
+		k = new(k.WithoutEpilogue())
+	}
 	s := &Staging{Form: f, before: assembly{kernels: b.Kernels}}
 	own, out := operandsOf(k), k.Kind.Output()
+	own[out].at = operandOf(whole, whole.OwnOutput()).at
+	if whole.HasPrologue() {
+		own[op.X].at = s.before.prologue(whole).at
+	}
 	// window returns the part of a staged operand that the caller's fills.
 	window := func(slot op.Slot) view {
 		v := s.on[slot]
@@ -68,8 +75,11 @@ func (b *Builder) Stage(k *op.Key, f Form) (*Staging, error) {
 			if bias.Present() {
 				bias.Desc = bias.Along(1, &own[out].Desc)
 			}
-			s.after.complete(k, k.Fn, k.Has(op.Accumulate), window(out), bias, own[op.Residual])
+			s.after.complete(k, own[out], k.Fn, k.Has(op.Accumulate), window(out), bias, own[op.Residual])
 		}
+	}
+	if kept {
+		s.after.epilogue(whole)
 	}
 	if s.before.err != nil {
 		return nil, s.before.err

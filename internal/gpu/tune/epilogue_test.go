@@ -13,6 +13,7 @@ import (
 
 	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/internal/backend"
+	"github.com/safednn/safednn/internal/cpu"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/internal/testing/fake"
 	"github.com/safednn/safednn/internal/testing/programs"
@@ -28,7 +29,7 @@ func perChannel(t op.DType, out op.Desc) op.Desc {
 	return new(op.Dense(t, op.ChannelsFirst, out.Shape[1])).Along(1, &out)
 }
 
-// randomFused returns a forward pass with a random epilogue.
+// randomFused returns a forward pass with a random epilogue, and at times a prologue.
 func randomFused(r *rand.Rand, anyFunction bool) fake.Conv {
 	c := randomConv(r)
 	for c.Pass != op.ConvForward || c.X[0] == 0 {
@@ -49,6 +50,12 @@ func withEpilogue(r *rand.Rand, c fake.Conv, anyFunction bool) fake.Conv {
 	c.Epilogue = k.Epilogue
 	if !c.InPlace {
 		c.Gap = pick(r, 0, 0, 1, 8)
+	}
+	c.KeepOwn = c.Gap == 0 && r.IntN(2) == 0
+	if !c.Config.Transposed && c.Config.Groups <= 1 && r.IntN(2) == 0 {
+		c.Prologue = new(op.Key)
+		c.Prologue.Operands[op.X] = op.Dense(out.DType, c.Layouts[op.X], c.X...)
+		programs.AddPrologue(r, c.Prologue)
 	}
 	return c
 }
@@ -82,7 +89,8 @@ func TestEveryRungAppliesTheEpilogue(t *testing.T) {
 	if len(names) < rounds {
 		return
 	}
-	for _, rung := range []string{"fused", "as channels_last", "aligned", "padding written out", "channels padded", "direct kernel", "pieces along .*: engine"} {
+	for _, rung := range []string{"fused", "as channels_last", "aligned", "padding written out", "channels padded", "direct kernel",
+		"pieces along .*: engine", "^engine.*prologue apart", "pieces along .*prologue apart"} {
 		assert.True(t, slices.ContainsFunc(names, regexp.MustCompile(rung).MatchString), "no call reached %q", rung)
 	}
 }
@@ -147,6 +155,34 @@ func TestAPlantedWrongEpilogueIsCaught(t *testing.T) {
 	}
 }
 
+func TestAWrongPrologueOrKeptResultIsCaught(t *testing.T) {
+	for name, wrong := range map[string]func(*op.Op){
+		"no ReLU": func(o *op.Op) { o.Set(op.Rectified, false); fake.Execute(o) },
+		"swapped": func(o *op.Op) { o.Ptr[op.Scale], o.Ptr[op.Shift] = o.Ptr[op.Shift], o.Ptr[op.Scale]; fake.Execute(o) },
+		"the output twice": func(o *op.Op) {
+			fake.Execute(o)
+			size := o.Operands[op.Y].Bytes()
+			copy(cpu.Bytes(o.Ptr[op.Own], size), cpu.Bytes(o.Ptr[op.Y], size))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, g := scaleShift(tensor.Float16, op.GELU), fake.New(t)
+			x := op.Dense(c.DType, op.ChannelsFirst, c.X...)
+			c.KeepOwn, c.Prologue = true, &op.Key{Flags: op.Rectified}
+			c.Prologue.Operands = [op.Slots]op.Desc{op.X: x, op.Scale: perChannel(op.Float32, x), op.Shift: perChannel(op.Float32, x)}
+			g.Kernel = func(o *op.Op) {
+				if o.HasPrologue() && !o.Has(op.Check) {
+					wrong(o)
+				} else {
+					fake.Execute(o)
+				}
+			}
+			r := start(t, g)
+			assert.Contains(t, fmt.Sprintf("%+v", c.Bind(r).Queue(r)), "sampled values are wrong")
+		})
+	}
+}
+
 func TestAWrongEngineIsCaughtThroughAnEpilogue(t *testing.T) {
 	for name, run := range map[string]func(*op.Op){"halved": scaled(0, 1, 0.5), "one unwritten value": leavesOneValue} {
 		t.Run(name, func(t *testing.T) {
@@ -163,8 +199,10 @@ func TestAWrongEngineIsCaughtThroughAnEpilogue(t *testing.T) {
 func TestEachEpilogueHasAPlanOfItsOwnOnDisk(t *testing.T) {
 	dir, halves := t.TempDir(), scaleShift(tensor.Float32, op.GELU)
 	halves.Extras = slices.Repeat([]op.Desc{perChannel(op.Float16, outputOf(halves))}, 2)
+	kept, scaled, x := halves, small, op.Dense(op.Float32, op.ChannelsFirst, small.X...)
+	kept.KeepOwn, scaled.Prologue = true, &op.Key{Operands: [op.Slots]op.Desc{op.X: x, op.Scale: perChannel(op.Float32, x)}}
 	for loaded := range int64(2) {
-		for _, c := range []fake.Conv{small, scaleShift(tensor.Float32, op.GELU), scaleShift(tensor.Float32, op.SiLU), halves} {
+		for _, c := range []fake.Conv{small, kept, scaled, scaleShift(tensor.Float32, op.GELU), scaleShift(tensor.Float32, op.SiLU), halves} {
 			r := start(t, fake.New(t, fake.Engine{Index: 1}), tuneAtOnce, cacheDir(dir))
 			c.Check(t, r)
 			assert.Equal(t, loaded, r.stats().Loaded)

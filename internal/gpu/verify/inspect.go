@@ -22,7 +22,7 @@ type results struct {
 	samples   [maxSamples]op.Sample
 	nonFinite [op.Slots]int64 // for each operand that was scanned, the first position that is not finite, or -1
 
-	extras [op.MaxExtras][maxSamples]float64 // the inputs of an epilogue, at the samples
+	fetched [op.Slots - op.Own][maxSamples]float64 // the operands of an epilogue, at the samples
 }
 
 // isOutput reports whether a slot is one that the checker poisons and scans.
@@ -95,19 +95,19 @@ func (r *runner) inspect(old uintptr, outputs bool) *results {
 		}
 	}
 	r.run(&check)
-	size := unsafe.Offsetof(results{}.extras)
-	for s := op.Extra; s < op.Slots; s++ {
+	size := unsafe.Offsetof(results{}.fetched)
+	for s := op.Own; s < op.Slots; s++ {
 		if !c.Operands[s].Present() {
 			continue
 		}
-		start := unsafe.Offsetof(results{}.extras) + uintptr(s-op.Extra)*unsafe.Sizeof(results{}.extras[0])
+		start := unsafe.Offsetof(results{}.fetched) + uintptr(s-op.Own)*unsafe.Sizeof(results{}.fetched[0])
 		o := r.begin(op.Scan, op.Identity, op.X, &c.Operands[s], c.Ptr[s])
 		o.Flags, o.Axis = op.Check, check.Axis
 		o.Operands[op.State], o.Ptr[op.State] = check.Operands[op.Index], r.results
 		o.Operands[op.Index], o.Ptr[op.Index] = op.Dense(op.Float64, op.ChannelsFirst, check.Axis), r.results+start
 		o.Operands[op.Index].Align = 8
 		r.run(o)
-		size = start + unsafe.Sizeof(results{}.extras[0])
+		size = start + unsafe.Sizeof(results{}.fetched[0])
 	}
 	if r.listed != nil {
 		return nil

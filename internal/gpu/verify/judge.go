@@ -37,7 +37,12 @@ func judge(o *op.Op, p *plan.Plan, r *results, scratch bool) *errs.Error {
 		}
 		if o.Epilogue.Present() && (o.Kind.IsConv() || i%op.SamplesPerChannel >= 2) {
 			head := around(s.Want, limit).storedAs(o.Epilogue.Head())
-			allowed := epilogue.of(head, func(slot op.Slot) bounds { return exactly(r.extras[slot-op.Extra][i]) })
+			if own := r.fetched[0][i]; o.Operands[op.Own].Present() && !head.has(own) {
+				s.Got = own
+				wrong = append(wrong, s)
+				continue
+			}
+			allowed := epilogue.of(head, func(slot op.Slot) bounds { return exactly(r.fetched[slot-op.Own][i]) })
 			if !allowed.has(s.Got) {
 				s.Want = allowed.low/2 + allowed.high/2
 				wrong = append(wrong, s)

@@ -94,10 +94,12 @@ func (t *Trial) fill() error {
 	for slot := range op.Slots {
 		switch d := &o.Operands[slot]; {
 		case !d.Present():
-		case slot >= op.Extra: // which may be broadcast, so it is filled as plain memory
+		case slot >= op.Scale || slot == op.X && o.HasPrologue(): // which may be broadcast, so it is filled as plain memory
 			flat := op.Dense(d.DType, op.ChannelsFirst, d.Bytes()/d.DType.Size())
 			flat.Align = d.Align
-			if d.DType.IsFloat() {
+			if slot == op.X || slot == op.Shift {
+				r.random(&flat, o.Ptr[slot], -size, size)
+			} else if d.DType.IsFloat() {
 				r.random(&flat, o.Ptr[slot], -1, 1)
 			} else if r.err == nil {
 				r.randomIntegers(&flat, o.Ptr[slot], take)

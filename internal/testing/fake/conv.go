@@ -30,6 +30,9 @@ type Conv struct {
 	Epilogue op.Epilogue // of a forward pass
 	Extras   []op.Desc   // its inputs
 	Gap      int         // with an epilogue, the channels of a wider tensor that are not the output's
+	KeepOwn  bool        // with an epilogue, the result before it is stored too, and Read appends it
+
+	Prologue *op.Key // of a forward pass: the key whose Scale, Shift, flag Rectified and strides of X it takes
 
 	Layouts [op.Residual + 1]tensor.Layout
 	Offsets [op.Residual + 1]int // in elements, from an aligned address
@@ -65,7 +68,11 @@ func (c Conv) Bind(q cudnn.Queue) *Bound {
 			wider[1] += c.Gap
 		}
 		d, start := op.Dense(cmp.Or(c.DType, tensor.Float32), c.Layouts[s], wider...), margin+c.Offsets[s]
-		values, r := make([]float64, start+d.Len()+margin), rand.New(rand.NewPCG(1, uint64(s)))
+		if op.Slot(s) == op.X && c.Prologue != nil {
+			d = op.Desc{DType: d.DType, Rank: d.Rank, Shape: d.Shape, Strides: c.Prologue.Operands[op.X].Strides}
+		}
+		length := d.Bytes() / d.DType.Size()
+		values, r := make([]float64, start+length+margin), rand.New(rand.NewPCG(1, uint64(s)))
 		for i := range values {
 			values[i] = float64(r.IntN(9)-4) / 4
 			switch {
@@ -80,19 +87,33 @@ func (c Conv) Bind(q cudnn.Queue) *Bound {
 		if whole != wide {
 			wide.Free()
 		}
-		b.operands[s] = whole.Slice(0, start, start+d.Len()).Strided(shape, d.Strides[:d.Rank])
+		b.operands[s] = whole.Slice(0, start, start+length).Strided(shape, d.Strides[:d.Rank])
 		if op.Slot(s) == out {
 			b.around = whole
 		}
 	}
 	for i, d := range c.Extras {
-		values, r := make([]float64, d.Bytes()/d.DType.Size()), rand.New(rand.NewPCG(2, uint64(i)))
-		for j := range values {
-			values[j] = float64(r.IntN(17)-8) / 4
+		b.operands[op.Extra+op.Slot(i)] = quarters(q, d, uint64(i))
+	}
+	for _, s := range []op.Slot{op.Scale, op.Shift} {
+		if c.Prologue != nil && c.Prologue.Operands[s].Present() {
+			b.operands[s] = quarters(q, c.Prologue.Operands[s], uint64(s))
 		}
-		b.operands[op.Extra+op.Slot(i)] = tensor.Cast(q, tensor.FromSlice(q, values), d.DType).Strided(d.Dims(), d.Strides[:d.Rank])
+	}
+	if y := b.operands[op.Y]; c.KeepOwn {
+		start := margin + c.Offsets[op.Y]
+		b.operands[op.Own] = tensor.Full(q, y.DType(), math.NaN(), start+y.Len()).Slice(0, start, start+y.Len()).Strided(y.Shape(), y.Strides())
 	}
 	return b
+}
+
+// quarters returns a tensor of seeded multiples of 1/4.
+func quarters(q cudnn.Queue, d op.Desc, seed uint64) *tensor.Tensor {
+	values, r := make([]float64, d.Bytes()/d.DType.Size()), rand.New(rand.NewPCG(2, seed))
+	for j := range values {
+		values[j] = float64(r.IntN(17)-8) / 4
+	}
+	return tensor.Cast(q, tensor.FromSlice(q, values), d.DType).Strided(d.Dims(), d.Strides[:d.Rank])
 }
 
 // Queue makes the call.
@@ -108,7 +129,7 @@ func (b *Bound) Queue(q cudnn.Queue) error {
 		if b.InPlace {
 			cfg.Residual = y
 		}
-		if b.Epilogue.Present() {
+		if b.Epilogue.Present() || b.Prologue != nil {
 			return b.queueFused(q, y, x, w, &cfg)
 		}
 		return conv.Forward(q, y, x, w, cfg)
@@ -124,6 +145,7 @@ func (b *Bound) queueFused(q cudnn.Queue, y, x, w *tensor.Tensor, cfg *conv.Conf
 	c := core.Begin(q, kind, "fused", cfg.Name)
 	c.Set(op.Transposed, cfg.Transposed)
 	c.Epilogue = b.Epilogue
+	c.Set(op.Rectified, b.Prologue != nil && b.Prologue.Has(op.Rectified))
 	if cfg.ReLU {
 		c.Fn = op.ReLU
 	}
@@ -145,7 +167,12 @@ func unread(q cudnn.Queue, t *tensor.Tensor) *tensor.Tensor {
 
 // Read returns the memory of the output, with its margins.
 func (b *Bound) Read(q cudnn.Queue) ([]float64, error) {
-	return tensor.ToSlice[float64](context.Background(), q, b.around)
+	values, err := tensor.ToSlice[float64](context.Background(), q, b.around)
+	if !b.KeepOwn || err != nil {
+		return values, err
+	}
+	own, err := tensor.ToSlice[float64](context.Background(), q, b.operands[op.Own])
+	return append(values, own...), err
 }
 
 // Run makes the call in a scope of its own, and returns what Read does.
@@ -159,14 +186,14 @@ func (c Conv) Run(q cudnn.Queue) ([]float64, error) {
 	return b.Read(sc)
 }
 
-// Want returns the result of the CPU device in float64, or with an epilogue in its own dtype.
+// Want returns the result of the CPU device in float64, or if it is fused in its own dtype.
 func (c Conv) Want(t testing.TB) []float64 {
 	d, err := cudnn.Open("cpu")
 	require.NoError(t, err)
 	defer d.Close() //nolint:errcheck // its work is done
 	s, err := d.NewStream()
 	require.NoError(t, err)
-	if !c.Epilogue.Present() {
+	if !c.Epilogue.Present() && c.Prologue == nil {
 		c.DType = tensor.Float64
 	}
 	want, err := c.Run(s)

@@ -64,6 +64,21 @@ func AddEpilogue(r *rand.Rand, k *op.Key, n int, anyFunction bool) {
 	}
 }
 
+// AddPrologue gives a forward convolution of one group a random prologue, and at times makes X a slice of more channels.
+func AddPrologue(r *rand.Rand, k *op.Key) {
+	x := &k.Operands[op.X]
+	vectors := func() op.Desc {
+		d := op.Desc{DType: oneOf(r, x.DType, op.Accumulator(x.DType)), Align: op.MaxAlign, Rank: x.Rank, Shape: x.Shape}
+		d.Strides[0], d.Strides[1] = oneOf(r, 0, x.Shape[1]), 1
+		return d
+	}
+	k.Operands[op.Scale], k.Operands[op.Shift] = vectors(), oneOf(r, vectors(), op.Desc{})
+	k.Set(op.Rectified, r.IntN(2) == 0)
+	wider := x.Dims()
+	wider[1] += oneOf(r, 0, 8, 32)
+	x.Strides = op.Dense(x.DType, x.Layout(), wider...).Strides
+}
+
 // fits reports whether every step that computes in integers can.
 func fits(k *op.Key) bool {
 	for _, in := range k.Program() {
@@ -89,7 +104,9 @@ func Decompose(o *op.Op, temporary func(op.Desc) uintptr) []*op.Op {
 	}
 	produce := func(by *op.Op, s op.Slot, result op.Source, t op.DType) {
 		values[result] = values[op.FromSlot(slot)]
-		if result != op.FromStep(len(steps)-1) {
+		if result == op.Head && o.Operands[op.Own].Present() {
+			values[result] = values[op.FromSlot(op.Own)]
+		} else if result != op.FromStep(len(steps)-1) {
 			d := out.Like(t, out.Layout())
 			values[result] = value{d, temporary(d)}
 		}
