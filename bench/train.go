@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"strings"
 
@@ -95,6 +96,9 @@ func (w *work) taped() (step, error) {
 		var f *compile.Func
 		f, err = compile.NewMany(w.data.Device(), w.Row.Name, run)
 		w.closers = append(w.closers, f.Close)
+		w.describeWith(parameters,
+			func() (*compile.Report, error) { return f.Explain(w.data, x, labels) },
+			func() (*compile.Report, error) { return f.Profile(context.Background(), w.data, x, labels) })
 		run = func(q cudnn.Queue, in []*tensor.Tensor) ([]*tensor.Tensor, error) { return f.CallMany(q, in...) }
 	}
 	return func(q cudnn.Queue) error {

@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/core"
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/errs"
 	"github.com/safednn/safednn/internal/floor"
@@ -19,7 +19,7 @@ import (
 // Profile is [Func.Explain] with each node's time and floor, for which the device should be otherwise idle.
 //
 // Each node is repeated alone, on random data, in memory of its own and on a stream of its own. No tensor of the caller's
-// changes: a node that writes to one from outside the function, or is a tensor.Launch, is not run and has no time.
+// changes: a node that writes to one gets a stand-in. A tensor.Launch and an optimizer's nodes are not run, and have no time.
 func (f *Func) Profile(ctx context.Context, q cudnn.Queue, inputs ...*tensor.Tensor) (_ *Report, err error) {
 	sc, err := f.check(q, inputs)
 	if err != nil {
@@ -57,7 +57,7 @@ func (f *Func) timeNodes(ctx context.Context, s *cudnn.Stream, v *variant, r *Re
 	}
 	defer memory.Free()
 	for position, n := range v.Graph.Nodes {
-		if !repeatable(n) {
+		if n.Kernel != nil || len(n.Op.List) > 0 { // they hold the addresses of the caller's tensors themselves
 			continue
 		}
 		name := fmt.Sprintf("%s node %d: %s", f.name, position, strings.Join(r.Nodes[position].Calls, " + "))
@@ -71,19 +71,34 @@ func (f *Func) timeNodes(ctx context.Context, s *cudnn.Stream, v *variant, r *Re
 	return nil
 }
 
-func (f *Func) timeNode(ctx context.Context, s *cudnn.Stream, v *variant, memory *tensor.Tensor, position int, name string) (float64, error) {
-	if err := v.fillOperands(s, memory, v.Graph.Nodes[position]); err != nil {
+func (f *Func) timeNode(ctx context.Context, s *cudnn.Stream, v *variant, memory *tensor.Tensor, position int, name string) (_ float64, err error) {
+	n, scratch := v.Graph.Nodes[position], s.Scope()
+	defer func() { err = cmp.Or(err, scratch.Close()) }()
+	standIns, err := standInsFor(scratch, n)
+	if err := cmp.Or(err, v.fillOperands(s, memory, n)); err != nil {
 		return 0, err
 	}
 	if f.config.ranges {
 		defer driver.Range(name)()
 	}
-	return floor.Time(ctx, s, f.name, func(sc *cudnn.Scope) error { return v.RunNode(scopeOf(sc), v.block, raw(memory), position) })
+	return floor.Time(ctx, s, f.name, func(sc *cudnn.Scope) error {
+		return v.RunNode(scopeOf(sc), v.block, raw(memory), standIns, position)
+	})
 }
 
-// repeatable reports whether running a node changes nothing but the block.
-func repeatable(n *graph.Node) bool {
-	return n.Kernel == nil && !slices.ContainsFunc(n.Uses, func(u graph.Use) bool { return u.Access.Writes() && u.Value.Role == graph.Outside })
+// standInsFor returns zeroed memory for each value from outside that a node writes to.
+func standInsFor(q cudnn.Queue, n *graph.Node) (map[*graph.Value]*core.Tensor, error) {
+	standIns := map[*graph.Value]*core.Tensor{}
+	for _, u := range n.Uses {
+		if u.Access.Writes() && u.Value.Role == graph.Outside {
+			t := tensor.New(q, tensor.Uint8, u.Value.Bytes)
+			if err := t.Err(); err != nil {
+				return nil, err
+			}
+			standIns[u.Value] = raw(t)
+		}
+	}
+	return standIns, nil
 }
 
 // fillOperands gives a node random floats to read, as a GPU multiplies zeros faster. Integers are 0, which is a valid index.

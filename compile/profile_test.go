@@ -2,6 +2,7 @@ package compile_test
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"strings"
 	"testing"
@@ -10,10 +11,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/autograd"
+	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/compile"
+	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/testing/testdev"
 	"github.com/safednn/safednn/nn"
+	"github.com/safednn/safednn/optim"
 	"github.com/safednn/safednn/tensor"
 )
 
@@ -70,11 +75,45 @@ func TestProfileChangesNothingOfTheCallers(t *testing.T) {
 	for _, n := range r.Nodes {
 		timed = append(timed, n.Time > 0)
 	}
-	assert.Equal(t, []bool{true, true, false, false}, timed, r)
-	assert.Equal(t, 2, strings.Count(r.String(), "not run"))
+	assert.Equal(t, []bool{true, true, false, true}, timed, r)
+	assert.Equal(t, 1, strings.Count(r.String(), "not run"))
 	assert.Zero(t, launches)
 	assert.Equal(t, make([]float64, 8), values(t, s, total))
 	assert.Equal(t, make([]float64, 8), values(t, s, x))
+}
+
+func TestProfileOfATrainingStepTimesItsGradientsAndTrainsNothing(t *testing.T) {
+	s := testdev.Open(t, testdev.Name())
+	model := nn.NewSequential(must(conv.NewConv2d(s, 3, 8, 3)), must(batchnorm.New2d(s, 8)))
+	sgd := must(optim.NewSGD(s, model, optim.LearningRate(1)))
+	f := must(compile.NewMany(s.Device(), "step", func(q cudnn.Queue, in []T) ([]T, error) {
+		tape := autograd.Train(q)
+		loss, _ := nn.MSE(tape, model.Forward(tape, in[0]), in[1])
+		return nil, errors.Join(sgd.ZeroGrad(q), tape.Backward(loss), tape.Close(), sgd.Step(q))
+	}))
+	defer func() { require.NoError(t, errors.Join(f.Close(), sgd.Close(), model.Close())) }()
+	state := func() (all [][]float64) {
+		for _, p := range must(nn.Parameters(model)) {
+			all = append(all, values(t, s, p.Value()))
+			if p.Grad() != nil {
+				all = append(all, values(t, s, p.Grad()))
+			}
+		}
+		return all
+	}
+	x, target := tensor.New(s, tensor.Float32, 2, 3, 6, 6), tensor.New(s, tensor.Float32, 2, 8, 4, 4)
+	require.NoError(t, tensor.FillUniform(s, x, -1, 1, 1))
+	must(f.CallMany(s, x, target))
+	before := state()
+
+	r := must(f.Profile(t.Context(), s, x, target))
+	for _, n := range r.Nodes {
+		if n.FLOPs > 0 || strings.Contains(strings.Join(n.Calls, ""), "batchnorm") {
+			assert.Positive(t, n.Time, r)
+		}
+	}
+	assert.Contains(t, r.String(), "not run")
+	assert.Equal(t, before, state())
 }
 
 func TestProfileFailsCleanly(t *testing.T) {

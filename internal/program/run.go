@@ -41,10 +41,13 @@ func (p *Program) RunIn(sc *core.Scope, b Block, memory *core.Tensor) (inputs, r
 	return inputs, results, err
 }
 
-// RunNode is [Program.RunIn] for one node, on whatever values the memory holds.
-func (p *Program) RunNode(sc *core.Scope, b Block, memory *core.Tensor, position int) error {
+// RunNode is [Program.RunIn] for one node, on whatever values the memory holds. The stand-ins replace values from outside.
+func (p *Program) RunNode(sc *core.Scope, b Block, memory *core.Tensor, standIns map[*graph.Value]*core.Tensor, position int) error {
 	r := p.newRunIn(sc, b, memory)
 	defer r.end()
+	for v, t := range standIns {
+		r.tensors[v.ID] = t
+	}
 	return r.node(p.Graph.Nodes[position])
 }
 
