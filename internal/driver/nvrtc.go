@@ -20,18 +20,24 @@ func LoadNVRTC(path string) (NVRTC, error) {
 	if err != nil {
 		return NVRTC{}, err
 	}
-	var major, minor, count C.int
-	if err := cmp.Or(checkNVRTC("nvrtcVersion", C.go_nvrtcVersion(&major, &minor)),
-		checkNVRTC("nvrtcGetNumSupportedArchs", C.go_nvrtcGetNumSupportedArchs(&count))); err != nil {
+	var count C.int
+	version, err := nvrtcVersion()
+	if err := cmp.Or(err, checkNVRTC("nvrtcGetNumSupportedArchs", C.go_nvrtcGetNumSupportedArchs(&count))); err != nil {
 		return NVRTC{}, err
 	}
 	archs := make([]C.int, count)
 	err = checkNVRTC("nvrtcGetSupportedArchs", C.go_nvrtcGetSupportedArchs(unsafe.SliceData(archs)))
-	nvrtc := NVRTC{Path: path, Version: int(major*1000 + minor*10)}
+	nvrtc := NVRTC{Path: path, Version: version}
 	for _, arch := range archs {
 		nvrtc.Capabilities = append(nvrtc.Capabilities, int(arch))
 	}
 	return nvrtc, err
+}
+
+func nvrtcVersion() (int, error) {
+	var major, minor C.int
+	err := checkNVRTC("nvrtcVersion", C.go_nvrtcVersion(&major, &minor))
+	return int(major*1000 + minor*10), err
 }
 
 func checkNVRTC(call string, result C.nvrtcResult) error {
@@ -78,6 +84,11 @@ func (t Target) Compile(name, source string, headers map[string]string, options 
 	}
 	if !targeted {
 		flags.add(fmt.Sprintf("--gpu-architecture=sm_%d", t))
+	}
+	// NVRTC parses one program at a time in a process. This leaves textures and the like out of the header that each begins with.
+	const firstWithMinimal = 12040
+	if version, _ := nvrtcVersion(); version >= firstWithMinimal {
+		flags.add("--minimal")
 	}
 
 	var program C.nvrtcProgram

@@ -1,6 +1,8 @@
 package conv
 
 import (
+	"strings"
+
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
 	"github.com/safednn/safednn/internal/op"
@@ -8,6 +10,11 @@ import (
 
 // convPasses are the endings of the kernels' names.
 var convPasses = map[op.Kind]string{op.ConvForward: "forward", op.ConvData: "data", op.ConvWeight: "weight"}
+
+// forPass returns the macros of a file that has a kernel for each pass.
+func forPass(k *op.Key) jit.Defines {
+	return jit.Defines{"T": k.Operands[op.W].DType, "PASS_" + strings.ToUpper(convPasses[k.Kind]): true}
+}
 
 // Lower lowers a convolution, or its check, to kernels that take every size at run time.
 func Lower(b *jit.Builder, k *op.Key) {
@@ -31,7 +38,7 @@ func Lower(b *jit.Builder, k *op.Key) {
 	}
 	epilogue, dense := b.Epilogue(k), withoutGaps(k.Operands[k.Kind.Output()].Volume())
 	b.Launch(jit.Launch{
-		Sources: sources, File: "conv_direct.cu", Name: "safednn_conv_direct_" + pass, Defines: jit.Defines{"T": k.Operands[op.W].DType},
+		Sources: sources, File: "conv_direct.cu", Name: "safednn_conv_direct_" + pass, Defines: forPass(k),
 		Grid: jit.Dim{min(jit.CeilDiv(outputs*slices, 256), 1<<20)}, Block: jit.Dim{256}, Generated: epilogue.Headers,
 	}, append(convParams(k, convAddend(k), byName), "partial", partial, "slices", slices, "dense", byName(dense.Strides[:5]), "epilogue", epilogue.Fields))
 	if slices > 1 {
@@ -56,7 +63,7 @@ func check(b *jit.Builder, k *op.Key, pass string, outputs int) {
 	}
 	warps := min(k.Terms()/1024+1, 16)
 	b.Launch(jit.Launch{
-		Sources: sources, File: "conv_check.cu", Name: "safednn_conv_check_" + pass, Defines: jit.Defines{"T": k.Operands[op.W].DType},
+		Sources: sources, File: "conv_check.cu", Name: "safednn_conv_check_" + pass, Defines: forPass(k),
 		Grid: jit.Dim{k.Axis}, Block: jit.Dim{32 * warps},
 	}, append(convParams(k, op.Residual, asArray), "samples", op.Index, "seed", jit.Seed()))
 }

@@ -1,7 +1,7 @@
 // The float64 reference that judges convolution plans: see op.Sample. It is a transcription of the definition,
 // and shares no indexing with the kernels that it judges. One block recomputes one sample.
 //
-// T is the element type.
+// T is the element type. One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
 #include "common.cuh"
 
 // Operand has three spatial axes.
@@ -68,6 +68,7 @@ DEVICE void record(const Params& p, const Operand& out, const Element& e, int64 
   sample[3] = sqrt(squares);
 }
 
+#if PASS_FORWARD
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Params p) {
   await_previous();
   const Element e(p, p.y);
@@ -78,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Par
   });
 }
 
+#elif PASS_DATA
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_data(Params p) {
   await_previous();
   const Element e(p, p.x);
@@ -89,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_data(Params
   });
 }
 
+#elif PASS_WEIGHT
 extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_weight(Params p) {
   await_previous();
   const Element e(p, p.w);
@@ -98,3 +101,4 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_weight(Para
     return p.x.has(d, h, w) ? p.x.at(n, c, d, h, w) * p.y.at(n, k, od, oh, ow) : 0.0;
   });
 }
+#endif

@@ -1,6 +1,6 @@
 // Convolutions of any size and geometry, with 64-bit indices and sums in a fixed order.
 //
-// T is the element type.
+// T is the element type. One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
 #include "epilogue.cuh"
 
 typedef Acc<T> A;
@@ -54,6 +54,7 @@ DEVICE void finish(const Params& p, const Tensor& out, int64 position, Point i, 
   *out.at(i) = p.epilogue.apply(p.epilogue.load<1>(position), result).v[0];
 }
 
+#if PASS_FORWARD
 extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_forward(Params p) {
   await_previous();
   for (int64 item = first_item(); item < p.y.len(); item += item_step()) {
@@ -73,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_forward(Pa
   }
 }
 
+#elif PASS_DATA
 // source finds the position o, below size, for which o * stride is scaled.
 DEVICE bool source(int64 scaled, int64 stride, int64 size, int64& o) {
   if (scaled < 0) return false;
@@ -101,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_data(Param
   }
 }
 
+#elif PASS_WEIGHT
 // Each thread sums one weight's terms over one slice of Y's positions. With a single slice that is the result.
 extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_weight(Params p) {
   await_previous();
@@ -133,3 +136,4 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_weight(Par
     }
   }
 }
+#endif

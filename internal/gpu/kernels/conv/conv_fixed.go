@@ -54,8 +54,14 @@ func (c *Fixed) Variants() []jit.Variant {
 		}
 		return best(c.StemWeight(), c.TF32Weight(), c.ThinWeight())
 	}
-	variants := best(c.Dot(), c.PackedStem(), c.Stem(), c.MMA(), c.Pointwise(), c.Depthwise(), c.Thin())
-	if c.key.Epilogue.Present() {
+	// Each variant costs a compilation, so none is listed where it has not been seen to win.
+	const tinyForTiles = 1 << 24 // products
+	dot := c.Dot()
+	if len(dot) > 0 && c.positions() == 1 {
+		return dot
+	}
+	variants := best(dot, c.PackedStem(), c.Stem(), c.MMA(), c.Pointwise(), c.Depthwise(), c.Thin())
+	if c.key.Epilogue.Present() && (len(variants) == 0 || c.key.Products() > tinyForTiles) {
 		variants = append(variants, best(c.Gemm())...)
 	}
 	return variants
