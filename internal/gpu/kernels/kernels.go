@@ -27,8 +27,8 @@ type Lowerer interface {
 	Specialized(*op.Key) []jit.Variant
 	// Mark returns a step that stores value at a device address, for use inside a graph.
 	Mark(address uintptr, value uint32) (driver.Step, error)
-	// Delay returns a step that keeps the stream busy for a time.
-	Delay(micros int) (driver.Step, error)
+	// Delay returns a step that keeps the stream busy for a time, or until the uint32 at a device address is not zero.
+	Delay(released uintptr, micros int) (driver.Step, error)
 	Close() error
 }
 

@@ -156,7 +156,7 @@ func TestMarkAndDelay(t *testing.T) {
 	for _, l := range offline {
 		_, err := l.Mark(8, 1)
 		require.NoError(t, err)
-		_, err = l.Delay(1)
+		_, err = l.Delay(8, 1)
 		require.NoError(t, err)
 	}
 	if offline != nil {
@@ -164,15 +164,23 @@ func TestMarkAndDelay(t *testing.T) {
 	}
 	s := newTestStream(t)
 	host, address := s.pin(4)
+	clear(host)
 	mark, err := gpu.Mark(address, 0xfedc_ba98)
 	require.NoError(t, err)
-	delay, err := gpu.Delay(20_000)
+	delay, err := gpu.Delay(address, 20_000)
 	require.NoError(t, err)
 	start := time.Now()
 	s.queue([]uint64{0}, delay, mark)
 	s.wait()
 	assert.Greater(t, time.Since(start), 19*time.Millisecond)
 	assert.Equal(t, uint32(0xfedc_ba98), binary.NativeEndian.Uint32(host))
+
+	released, err := gpu.Delay(address, 5_000_000)
+	require.NoError(t, err)
+	start = time.Now()
+	s.queue([]uint64{0}, released)
+	s.wait()
+	assert.Less(t, time.Since(start), 4*time.Second)
 }
 
 func TestEveryKernelAwaitsThePreviousOne(t *testing.T) {

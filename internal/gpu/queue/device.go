@@ -39,11 +39,12 @@ type seat struct {
 	staging [2]buffer
 }
 
-// page is the host memory that a stream writes to.
+// page is the host memory that a stream reads and writes.
 type page struct {
 	bad      op.BadData
 	finished atomic.Uint32 // the number of the last operation, which wraps
 	replay   atomic.Uint32 // within a graph with markers, the running operation, from 1
+	released atomic.Uint32 // the host sets it when timed runs are all queued
 }
 
 func (d *Device) takeSeat() (*seat, error) {

@@ -2,14 +2,20 @@ package queue
 
 import (
 	"cmp"
+	"unsafe"
 
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/op"
 )
 
+// Released returns the device address of a uint32 that is zero until [Queue.Repeat] has queued all its runs.
+func (q *Queue) Released() uintptr { return q.address + unsafe.Offsetof(q.page.released) }
+
 // Repeat queues an operation several times, as one entry, after the program first and between two events.
 func (q *Queue) Repeat(o *op.Op, p *Program, workspace uintptr, times int, first *driver.Program, start, end driver.Event) error {
 	q.slots = q.bind(q.slots, o, workspace)
+	q.page.released.Store(0)
+	defer q.page.released.Store(1)
 	return q.marked(o, p, func() error {
 		c, s := q.device.Context, driver.Submission{Stream: q.stream, Handle: q.handle, Slots: q.slots, Program: first}
 		err := cmp.Or(c.Run(&s), c.RecordEvent(start, q.stream))

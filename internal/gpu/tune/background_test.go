@@ -142,7 +142,7 @@ func TestACapturesShapesArePlannedTogether(t *testing.T) {
 	}
 }
 
-func TestAShapeThatComesWhileAnotherIsBuiltJoinsItsBatch(t *testing.T) {
+func TestAShapeThatComesWhileAnotherIsBuiltIsBuiltBesideIt(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 	r, g := gated(t)
 	r.Engines[1].Takes = demands[0] // so that each shape has one build at the gate
@@ -157,6 +157,23 @@ func TestAShapeThatComesWhileAnotherIsBuiltJoinsItsBatch(t *testing.T) {
 	})
 	require.NoError(t, err)
 	assert.EqualValues(t, 3, r.stats().Tuned)
+}
+
+func TestAShapeIsTimedWhileAnotherIsBuilt(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	r, g := gated(t)
+	r.Engines[1].Takes = func(k *op.Key) bool { return demands[0](k) && k.Operands[op.X].Shape[0] == small.X[0] }
+	held, free := small.Bind(r), sized(1).Bind(r)
+	_, err := r.Capture("net", func(sc *cudnn.Scope) error {
+		require.NoError(t, held.Queue(sc))
+		eventually(t, func() bool { return g.waiting.Load() > 0 })
+		require.NoError(t, free.Queue(sc))
+		eventually(t, func() bool { return r.stats().Tuned == 1 })
+		g.open()
+		return nil
+	})
+	require.NoError(t, err)
+	assert.EqualValues(t, 2, r.stats().Tuned)
 }
 
 func TestCaseT2ANewSizeTakesItsNeighboursEngine(t *testing.T) {

@@ -34,7 +34,9 @@ type search struct {
 	trialErr     error    // why there is none
 	built        []*timed // the candidates to time
 	isBuilt      bool
-	deadline     time.Time // after which few more are timed
+	shortlisted  bool            // at first it has only the likeliest engines
+	listed       map[string]bool // the engines that have been candidates to time
+	deadline     time.Time       // after which few more are timed
 
 	candidates        []errs.Candidate
 	reasons           []error
@@ -45,7 +47,7 @@ type search struct {
 
 func (s *session) newSearch(o *op.Op, k *op.Key, c conditions) *search {
 	return &search{session: s, conditions: c, call: op.Op{Key: *k, Args: o.Args},
-		graphs: map[plan.Form]*stagedGraph{}, candidates: slices.Clone(c.banned)}
+		graphs: map[plan.Form]*stagedGraph{}, listed: map[string]bool{}, candidates: slices.Clone(c.banned)}
 }
 
 // run returns the entry that the search chooses.

@@ -38,13 +38,23 @@ func (t *timed) replay() float64 {
 	return t.replayed
 }
 
-// timeAll times every plan briefly, which drops the slow ones cheaply, and then the best few with care.
+// fastestRun returns the least time on the GPU, or infinity.
+func fastestRun(results []*timed) float64 {
+	best := math.Inf(1)
+	for _, t := range results {
+		best = min(best, t.gpu)
+	}
+	return best
+}
+
+// timeEach times plans briefly, within the budget, and adds them to the results.
 // A run cannot be interrupted, and the engines at the end of a ranking can be very slow on a large shape,
 // so past its promising ones a ranking is abandoned at the first that is hopeless.
-func (s *search) timeAll(built []*timed) (results []*timed) {
-	best, abandoned := math.Inf(1), map[int]int{} // the rank at which each ranking was left
+func (s *search) timeEach(built, results []*timed) []*timed {
+	s.deadline = time.Now().Add(s.budget())
+	abandoned := map[int]int{} // the rank at which each ranking was left
 	for _, t := range built {
-		hopeless := 4*best + 1000
+		hopeless := 4*fastestRun(results) + 1000
 		var err error
 		switch {
 		case abandoned[t.ranking] > 0 && t.rank > abandoned[t.ranking]:
@@ -58,12 +68,11 @@ func (s *search) timeAll(built []*timed) (results []*timed) {
 			s.drop(t.Name, t.Workspace, err)
 			continue
 		}
-		results, best = append(results, t), min(best, t.gpu)
+		results = append(results, t)
 		if t.gpu > hopeless && t.rank >= promising-1 {
 			abandoned[t.ranking] = t.rank
 		}
 	}
-	s.timeFinalists(results, min(max(int(400/(best+1)), 1), 16))
 	return results
 }
 
@@ -95,8 +104,9 @@ func (s *search) timeAgain(t *timed, runs int) error {
 }
 
 // timeFinalists times the plans that are close to the best in several rounds, as calls and in graphs.
-func (s *search) timeFinalists(results []*timed, runs int) {
+func (s *search) timeFinalists(results []*timed) {
 	const mostFinalists, rounds = 6, 3
+	runs := min(max(int(400/(fastestRun(results)+1)), 1), 16)
 	var finalists []*timed
 	for _, cost := range []func(*timed) float64{(*timed).eager, (*timed).replay} {
 		slices.SortStableFunc(results, func(a, b *timed) int { return cmp.Compare(cost(a), cost(b)) })
@@ -121,7 +131,7 @@ func (s *search) timeFinalists(results []*timed, runs int) {
 // repeater is a way of queueing timed runs.
 type repeater func(o *op.Op, p *queue.Program, workspace uintptr, times int, first *driver.Program, start, end driver.Event) error
 
-// headStart is the microseconds for which the stream is held up while runs are queued, so that the GPU's time leaves out
+// headStart is the most microseconds for which the stream is held up while runs are queued, so that the GPU's time leaves out
 // the host's. A thread that has just woken takes 100 to 250 for its first call.
 func headStart(p *plan.Plan, runs int) int { return min(300+30*runs*len(p.Code.Steps()), 2000) }
 
@@ -138,7 +148,7 @@ func (s *search) timeAmidCallers(p *plan.Plan, runs int, repeat repeater) (gpu, 
 	if s.stopped() {
 		return 0, 0, s.fault
 	}
-	delay, err := s.builder.Kernels.Delay(headStart(p, runs))
+	delay, err := s.builder.Kernels.Delay(s.queue.Released(), headStart(p, runs))
 	if err != nil {
 		return 0, 0, err
 	}

@@ -2,16 +2,11 @@ package tune
 
 import (
 	"cmp"
-	"runtime"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/errs"
 	"github.com/safednn/safednn/internal/gpu/plan"
-	"github.com/safednn/safednn/internal/op"
 )
 
 const (
@@ -19,114 +14,15 @@ const (
 	minTimed = 3
 	// hostNoise is the factor by which calls must be faster for a second plan, beside the graphs', to be kept.
 	hostNoise = 1.15
-	// smallProblem is the number of products up to which the general kernel may beat an engine.
-	smallProblem = 1 << 24
 )
-
-// candidatesToTime returns the candidates to time, those that build quickly first.
-func (s *search) candidatesToTime() []candidate {
-	var all []candidate
-	add := func(at position, c candidate) bool {
-		known := slices.ContainsFunc(all, func(other candidate) bool { return other.name == c.name })
-		c.position = at
-		if !known {
-			all = append(all, c)
-		}
-		return !known
-	}
-	if !s.enginesOnly {
-		for _, c := range s.specialized() {
-			add(position{}, c)
-		}
-	}
-	if s.call.Products() <= smallProblem || beatsHeuristics(&s.call.Key) {
-		add(position{}, s.general())
-	}
-	forms := s.engineForms()
-	native := slices.IndexFunc(forms, func(f plan.Form) bool { return !f.Compact })
-	for i, f := range forms {
-		// The forms with the least copying, and any that is channels-last, are the likeliest to win.
-		widths := []int{4}
-		if i <= native || f.Layout() == op.ChannelsLast {
-			widths = []int{24, 8}
-		}
-		for j, width := range widths {
-			rank := 0
-			for c := range s.ranked(f, []int32{driver.HeuristicsA, driver.HeuristicsB}[j]) {
-				if add(position{ranking: 1 + 2*i + j, rank: rank, turn: rank + i}, c) {
-					rank++
-				}
-				if rank == width {
-					break
-				}
-			}
-		}
-	}
-	slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(a.turn, b.turn) })
-	var quick, slow []candidate
-	for _, c := range all {
-		if c.compiled && c.turn > 0 {
-			slow = append(slow, c)
-		} else {
-			quick = append(quick, c)
-		}
-	}
-	return append(quick, slow...)
-}
-
-// budget returns the time for building a search's candidates, and as much again for timing them.
-// A split has up to three distinct pieces, which share it.
-func (s *search) budget() time.Duration { return s.config.TuningBudget / 2 >> (2 * s.depth) }
-
-// buildAll builds the candidates to time, once. It holds nothing that a caller needs.
-// The budget counts the time as if the search had all the machine's cores, so a busy tuner chooses as an idle one does.
-func (s *search) buildAll() {
-	if s.isBuilt || s.stopped() {
-		return
-	}
-	s.isBuilt = true
-	defer s.closeGraphs()
-	s.cores <- struct{}{}
-	all := s.candidatesToTime()
-	s.returnHandle()
-	<-s.cores
-
-	plans, failed := make([]*plan.Plan, len(all)), make([]error, len(all))
-	var workers sync.WaitGroup
-	var spent atomic.Int64
-	workers.Go(s.lowerChecks)
-	workers.Go(func() { _, _ = s.builder.Kernels.Delay(0) }) // only to compile it; a timed run meets any error
-	for i, c := range all {
-		s.cores <- struct{}{}
-		workers.Go(func() {
-			defer func() { <-s.cores }()
-			if s.alive.Err() != nil || i >= minTimed && time.Duration(spent.Load()) > s.budget() {
-				failed[i] = errOutOfTime
-				return
-			}
-			start := time.Now()
-			plans[i], failed[i] = c.build()
-			spent.Add(int64(time.Since(start)) / int64(runtime.GOMAXPROCS(0)))
-		})
-	}
-	workers.Wait()
-	for i, c := range all {
-		if p := s.accept(c, plans[i], failed[i]); p != nil {
-			s.built = append(s.built, &timed{Plan: p, position: c.position})
-		}
-	}
-}
 
 // fastest times the candidates and returns the best that pass the checker, or nil if there are none or scratch does not fit.
 func (s *search) fastest() *entry {
-	s.buildAll()
+	s.buildFirst()
 	start := time.Now()
 	var results []*timed
 	if !s.stopped() && s.makeTrial() == nil {
-		s.addPieces()
-		s.deadline = time.Now().Add(s.budget())
-		results = s.timeAll(s.built)
-		s.pauser.Resume()
+		results = s.timeAll()
 	}
 	if s.leftToOwnKernels(results) {
 		results = nil // the ladder looks further for an engine
@@ -173,17 +69,38 @@ func (s *search) fastest() *entry {
 	return e
 }
 
-// addPieces adds the split to the candidates, if a promising engine lacked room.
-func (s *search) addPieces() {
+// timeAll times every plan briefly, which drops the slow ones cheaply, and then the best few with care.
+func (s *search) timeAll() (results []*timed) {
+	defer s.pauser.Resume()
+	untimed := s.built
+	if s.shortlisted {
+		results = s.timeEach(untimed, nil)
+		if settles(results) {
+			s.timeFinalists(results)
+			return results
+		}
+		s.pauser.Resume()
+		untimed = s.build(s.allEngines)
+	}
+	results = s.timeEach(append(s.buildPieces(), untimed...), results)
+	s.timeFinalists(results)
+	return results
+}
+
+// buildPieces returns the split, if a promising engine lacked room.
+func (s *search) buildPieces() []*timed {
 	c, ok := s.pieces()
 	if !ok || !s.workspaceTooSmall {
-		return
+		return nil
 	}
 	whole, err := c.build()
 	whole = s.accept(c, whole, err)
-	if whole != nil {
-		s.built = slices.Insert(s.built, 0, &timed{Plan: whole})
+	if whole == nil {
+		return nil
 	}
+	t := &timed{Plan: whole}
+	s.built = append(s.built, t)
+	return []*timed{t}
 }
 
 // listTimed lists the timed candidates that the checker has not already listed.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -111,4 +112,26 @@ func TestANearTieGoesToCuDNN(t *testing.T) {
 	r := start(t, g, tuneAtOnce)
 	small.Check(t, r)
 	assert.Equal(t, "engine 2 (k2=7)", r.plan().Name)
+}
+
+func TestAShortKernelOfOursThatBeatsTheLikeliestEnginesEndsTheSearch(t *testing.T) {
+	for name, c := range map[string]struct {
+		ours, first float64
+		want        string
+	}{
+		"ours is short and wins":   {3, 5, "special kernel"},
+		"ours wins, but is long":   {30, 50, "engine 9"},
+		"an engine is the fastest": {5, 3, "engine 9"},
+	} {
+		var built atomic.Bool
+		g := fake.New(t, fake.Engine{Index: 1, Micros: c.first}, fake.Engine{Index: 2, Micros: 60}, fake.Engine{Index: 3, Micros: 60},
+			fake.Engine{Index: 9, Micros: 1, Compiled: true, Build: func() { built.Store(true) }})
+		g.Special = c.ours
+		r := start(t, g, tuneAtOnce)
+		small.Check(t, r)
+		timed := slices.DeleteFunc(r.plan().Candidates, func(c errs.Candidate) bool { return c.Micros == 0 })
+		fastest := slices.MinFunc(timed, func(a, b errs.Candidate) int { return cmp.Compare(a.Micros, b.Micros) })
+		assert.Contains(t, fastest.Plan, c.want, name)
+		assert.Equal(t, c.want == "engine 9", built.Load(), name)
+	}
 }

@@ -75,8 +75,8 @@ func (l lowerer) Mark(address uintptr, value uint32) (driver.Step, error) {
 	return l.step(func([]uintptr) work { return l.gpu.mark(address, value) }), err
 }
 
-func (l lowerer) Delay(micros int) (driver.Step, error) {
-	_, err := l.Library.Delay(micros)
+func (l lowerer) Delay(released uintptr, micros int) (driver.Step, error) {
+	_, err := l.Library.Delay(released, micros)
 	return l.step(func([]uintptr) work { return work{micros: float64(micros)} }), err
 }
 

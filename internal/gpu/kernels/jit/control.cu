@@ -12,10 +12,11 @@ extern "C" __global__ void safednn_mark(MarkParams p) {
 }
 
 struct DelayParams {
+  const volatile uint32* released;
   uint64 nanos;
 };
 
 extern "C" __global__ void safednn_delay(DelayParams p) {
   await_previous();
-  for (uint64 start = global_nanos(); global_nanos() - start < p.nanos;) {}
+  for (uint64 start = global_nanos(); !*p.released && global_nanos() - start < p.nanos;) {}
 }

@@ -7,9 +7,9 @@ func (l *Library) Mark(address uintptr, value uint32) (driver.Step, error) {
 	return l.control("safednn_mark", Fields{"address", driver.Arg{Add: uint64(address)}, "value", uint64(value)})
 }
 
-// Delay returns a step that keeps the stream busy for a time.
-func (l *Library) Delay(micros int) (driver.Step, error) {
-	return l.control("safednn_delay", Fields{"nanos", max(micros, 0) * 1000})
+// Delay returns a step that keeps the stream busy for a time, or until the uint32 at a device address is not zero.
+func (l *Library) Delay(released uintptr, micros int) (driver.Step, error) {
+	return l.control("safednn_delay", Fields{"released", driver.Arg{Add: uint64(released)}, "nanos", max(micros, 0) * 1000})
 }
 
 func (l *Library) control(name string, params Fields) (driver.Step, error) {
