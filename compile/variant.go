@@ -129,7 +129,7 @@ func optionsFor(g *graph.Graph) graph.Options {
 			u.Value.Steady = u.Value.Steady && !u.Value.Foreign // its owner may change it unseen
 		}
 	}
-	return graph.Options{ChannelsLast: true, OverwriteResiduals: true}
+	return graph.Options{ChannelsLast: true, OverwriteResiduals: true, SideBySide: true}
 }
 
 // insert caches a variant, and returns those that the caller must drop: outdated ones, and the oldest if there is no room.

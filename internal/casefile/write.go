@@ -127,7 +127,7 @@ func (c *Case) CanOmit(s op.Slot) bool {
 
 func override(o *op.Op, s op.Slot, implied Override) (v Override) {
 	d := &o.Operands[s]
-	if s == op.Y || s == op.DX || s == op.DResidual {
+	if s == op.Y || s == op.DX || s == op.DResidual || s == op.Own {
 		for _, in := range []op.Slot{op.X, op.Residual, op.DY} {
 			if e := &o.Operands[in]; o.Ptr[s] != 0 && o.Ptr[s] == o.Ptr[in] && *d == *e && d.Len() > 0 {
 				return Override{SameAs: Names[in]}

@@ -143,7 +143,7 @@ func TestCapturesSurviveAllocationAndChainInOrder(t *testing.T) {
 		require.NoError(t, err)
 		parts = append(parts, part)
 	}
-	chain, err := r.Chain(parts)
+	chain, err := r.Branch(parts, [][]int{nil, {0}, {1}})
 	require.NoError(t, err)
 	names, err := r.KernelNames(chain)
 	require.NoError(t, err)

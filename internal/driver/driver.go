@@ -112,19 +112,13 @@ type Compiler interface {
 type Graphs interface {
 	BeginCapture(Stream) error
 	EndCapture(Stream) (Graph, error)
-	// Chain returns a new graph that runs copies of the parts in order.
-	Chain(parts []Graph) (Graph, error)
+	// Branch returns a new graph that runs copies of the parts. Each waits for the earlier ones that after lists for it.
+	Branch(parts []Graph, after [][]int) (Graph, error)
 	// KernelNames lists a graph's kernels. It is empty where the driver is too old to tell.
 	KernelNames(Graph) ([]string, error)
 	Instantiate(Graph) (Executable, error)
 	DestroyGraph(Graph) error
 	DestroyExecutable(Executable) error
-}
-
-// Brancher is [Graphs] whose parts can run at once.
-type Brancher interface {
-	// Branch is like Chain, but each part waits only for the earlier ones that after lists for it.
-	Branch(parts []Graph, after [][]int) (Graph, error)
 }
 
 // Backend is cuDNN's graph API. Attribute values travel as the bytes of a C array.

@@ -17,14 +17,6 @@ func (c *context) EndCapture(s Stream) (Graph, error) {
 	return Graph(g), err
 }
 
-func (c *context) Chain(parts []Graph) (Graph, error) {
-	after := make([][]int, len(parts))
-	for i := 1; i < len(parts); i++ {
-		after[i] = []int{i - 1}
-	}
-	return c.Branch(parts, after)
-}
-
 func (c *context) Branch(parts []Graph, after [][]int) (Graph, error) {
 	var g C.CUgraph
 	if err := check(C.go_cuGraphCreate(c.handle, &g, 0)); err != nil {

@@ -6,11 +6,12 @@ import (
 	"github.com/safednn/safednn/internal/op"
 )
 
-// foldIntoWeights joins each convolution with the steady scales and shifts after it, apart from the other fusions.
+// foldIntoWeights joins each convolution and group norm with the steady scales and shifts after it, apart from the other fusions.
 // Those depend on the input's shape and layout. What is folded must not, as the original weights may be gone by the next shape.
 func foldIntoWeights(g *Graph, _ Options) {
 	for _, n := range slices.Backward(g.Nodes) {
-		if n.removed || !n.Op.Kind.IsConv() || !n.Op.TakesEpilogue() || !bare(n) || !n.Operand(op.W).Value.Steady {
+		weight := n.Operand(op.W).Value
+		if n.removed || !n.Op.Kind.IsConv() && n.Op.Kind != op.GroupNorm || !n.Op.TakesEpilogue() || !bare(n) || weight == nil || !weight.Steady {
 			continue
 		}
 		for followers := scalesAndShiftsAfter(n); len(followers) > 0 && !g.fold(n, followers); {
@@ -190,10 +191,16 @@ func (a *absorber) absorbScaleAndShift() {
 		copy(l.in[1:], slices.Delete(others, found, found+1))
 		break
 	}
-	if shift != n.Operand(op.Bias) {
-		n.set(op.Bias, g.watchForOverflow(n, derive(op.Identity, 0, out.DType, shift)))
+	dtype := out.DType
+	if n.Op.Kind == op.GroupNorm {
+		dtype = op.Accumulator(dtype)
 	}
-	if scale.Value != nil {
+	if shift != n.Operand(op.Bias) {
+		n.set(op.Bias, g.watchForOverflow(n, derive(op.Identity, 0, dtype, shift)))
+	}
+	if scale.Value != nil && n.Op.Kind == op.GroupNorm {
+		n.set(op.W, derive(op.Multiply, 0, dtype, n.Operand(op.W), scale))
+	} else if scale.Value != nil {
 		n.set(op.W, g.watchForOverflow(n, g.scaleWeight(n, scale)))
 	}
 }

@@ -17,10 +17,21 @@ func writeInPlaceOfCopies(g *Graph, _ Options) {
 		first, last := from.Value.users[0].position, from.Value.users[len(from.Value.users)-1].position
 		busy := g.accessedBetween(&to, op.Update, first-1, n.position)
 		diverge := g.accessedBetween(&to, op.Write, n.position, last+1) || g.accessedBetween(&from, op.Write, n.position, last+1)
-		if !busy && !diverge && redirect(from, to, n) {
+		if !busy && !diverge && (to.Desc.IsDense() || gapsCostOneCopy(from.Value)) && redirect(from, to, n) {
 			n.remove()
 		}
 	}
+}
+
+// gapsCostOneCopy reports whether at most one convolution would have to close gaps in a value, if cuDNN ran them all.
+func gapsCostOneCopy(v *Value) bool {
+	readers := 0
+	for _, n := range v.users {
+		if n.Op.Kind == op.ConvForward && n.Operand(op.X).Value == v && n.Operand(op.Scale).Value == nil {
+			readers++
+		}
+	}
+	return readers <= 1
 }
 
 // copiesTemporary reports whether a node copies all of a private value to another temporary.

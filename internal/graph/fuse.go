@@ -13,6 +13,7 @@ import (
 func fuse(g *Graph, _ Options) {
 	// barrier is the position of the last other node before the chain. Going past it would keep more tensors alive while it runs.
 	barrier := len(g.Nodes)
+	var headless []chain
 	for _, last := range slices.Backward(g.Nodes) {
 		if last.removed || !isElementwise(last) {
 			continue
@@ -33,9 +34,39 @@ func fuse(g *Graph, _ Options) {
 		}
 		if head, node := g.findHead(c); node != nil {
 			c.members, fused = slices.Insert(c.members, 0, head), node
+		} else {
+			headless = append(headless, chain{c.links, []*Node{last}})
 		}
 		if fused != last {
 			replaceMembers(c.members, fused)
+		}
+	}
+	for _, c := range headless { // by now each convolution has its bias and its residual
+		g.joinSharedHead(c)
+	}
+}
+
+// joinSharedHead makes a chain the epilogue of a convolution whose result later nodes read too, and which so stores both.
+func (g *Graph) joinSharedHead(c chain) {
+	last := c.last()
+	for n := c.producerBefore(last); n != nil; n = c.producerBefore(n) {
+		own := n.Output()
+		if !n.Op.Kind.IsConv() || !n.Op.TakesEpilogue() || n.Op.Epilogue.Present() || len(own.Value.users) < 2 || own.Value.users[1] != last {
+			continue
+		}
+		read, ok := g.reaches(n, c)
+		if !ok {
+			continue
+		}
+		links, out, ok := c.after(own, read)
+		if !ok {
+			continue
+		}
+		node := n.clone()
+		node.set(op.Own, own)
+		if node = withEpilogue(node, own, links, out); node != nil {
+			replaceMembers([]*Node{n, last}, node)
+			return
 		}
 	}
 }
@@ -90,7 +121,7 @@ func (c chain) producerBefore(n *Node) (latest *Node) {
 	for i := range c.links {
 		for j := range c.links[i].in {
 			v := c.links[i].in[j].Value
-			if v == nil || !v.private() {
+			if v == nil || !v.private() || len(v.users) == 0 { // one that is fused away has none
 				continue
 			}
 			if first := v.users[0]; first.position < n.position && (latest == nil || first.position > latest.position) {
@@ -101,17 +132,21 @@ func (c chain) producerBefore(n *Node) (latest *Node) {
 	return latest
 }
 
-// feeds returns the view through which the chain reads n's output, if n can run as part of the chain: nothing else
-// sees that output, and n's own inputs are still the same at the chain's end.
+// feeds is [Graph.reaches] for a node whose output nothing but the chain sees.
 func (g *Graph) feeds(n *Node, c chain) (read View, ok bool) {
+	out := n.Output()
+	if out.Value == nil || slices.ContainsFunc(out.Value.users, func(user *Node) bool { return user != n && !slices.Contains(c.members, user) }) {
+		return read, false
+	}
+	return g.reaches(n, c)
+}
+
+// reaches returns the view through which the chain reads n's output, if n can run as part of the chain: its own inputs
+// are still the same at the chain's end.
+func (g *Graph) reaches(n *Node, c chain) (read View, ok bool) {
 	out := n.Output()
 	if !n.onlyWritesOutput() || !out.Value.private() || !out.complete() || out.Value.users[0] != n || c.out().Value == out.Value {
 		return read, false
-	}
-	for _, user := range out.Value.users[1:] {
-		if !slices.Contains(c.members, user) {
-			return read, false
-		}
 	}
 	for _, l := range c.links {
 		for _, in := range l.in {
@@ -139,7 +174,24 @@ func (g *Graph) prepend(c chain, n *Node) (chain, bool) {
 		return c, false
 	}
 	first, ok := linkOf(n).through(read, n.Output())
-	return chain{slices.Concat([]link{first}, c.links), slices.Concat([]*Node{n}, c.members)}, ok
+	rest := c.links
+	if !ok { // n has axes apart that the chain merges, as in a pixel shuffle, so the chain takes its shape
+		first = linkOf(n)
+		rest, ok = c.through(n.Output(), read)
+	}
+	return chain{slices.Concat([]link{first}, rest), slices.Concat([]*Node{n}, c.members)}, ok
+}
+
+// through is [link.through] for all the links.
+func (c chain) through(to, from View) (links []link, ok bool) {
+	links = make([]link, len(c.links))
+	for i, l := range c.links {
+		links[i], ok = l.through(to, from)
+		if !ok {
+			return nil, false
+		}
+	}
+	return links, true
 }
 
 // asNode returns one node that computes the chain, or nil if none can.
@@ -187,19 +239,10 @@ func (g *Graph) attach(head *Node, c chain, fold bool) *Node {
 	if !ok {
 		return nil
 	}
-	result, links := head.Output(), make([]link, len(c.links))
-	for i, l := range c.links {
-		links[i], ok = l.through(result, read)
-		if !ok {
-			return nil
-		}
-	}
-	out := links[len(links)-1].out
-	if out.Desc.DType != result.Desc.DType || !sameOrder(&out.Desc, &result.Desc) {
+	result := head.Output()
+	links, out, ok := c.after(result, read)
+	if !ok {
 		return nil
-	}
-	if out.Desc.Is(result.Desc.Layout()) { // the strides of axes of size 1 say which layout it is
-		out.Desc.Strides = out.Desc.Like(out.Desc.DType, result.Desc.Layout()).Strides
 	}
 	a := absorber{graph: g, node: head.clone(), result: result, links: links}
 	if fold {
@@ -210,6 +253,23 @@ func (g *Graph) attach(head *Node, c chain, fold bool) *Node {
 		a.links = []link{{step: op.Step{Fn: op.Identity, DType: out.Desc.DType}, in: [3]View{a.result}, out: out}}
 	}
 	return withEpilogue(a.node, a.result, a.links, out)
+}
+
+// after returns the chain's links and its output in the shape of a node's result, which it reads through the view read.
+// It fails if that node could not write the output.
+func (c chain) after(result, read View) (links []link, out View, ok bool) {
+	links, ok = c.through(result, read)
+	if !ok {
+		return nil, out, false
+	}
+	out = links[len(links)-1].out
+	if out.Desc.DType != result.Desc.DType || !sameOrder(&out.Desc, &result.Desc) {
+		return nil, out, false
+	}
+	if out.Desc.Is(result.Desc.Layout()) { // the strides of axes of size 1 say which layout it is
+		out.Desc.Strides = out.Desc.Like(out.Desc.DType, result.Desc.Layout()).Strides
+	}
+	return links, out, true
 }
 
 // withEpilogue makes a node that would give result go on through the links, and write out. It returns nil if it cannot.

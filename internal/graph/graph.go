@@ -95,12 +95,15 @@ type Options struct {
 	ChannelsLast bool
 	// OverwriteResiduals lets a convolution write over its residual.
 	OverwriteResiduals bool
+	// SideBySide marks the nodes that a captured graph may run at once.
+	SideBySide bool
 }
 
 // Optimize runs the passes. Afterwards the graph does not change, and any number of goroutines may read it.
 func (g *Graph) Optimize(o Options) {
 	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, splitNorms, foldIntoWeights, chooseLayouts,
-		fuseTrainingNorms, joinNeighbouringCopies, fuse, writeInPlaceOfCopies, separateConstants, overwriteDeadInputs, overwriteNormGradients, findLifetimes)
+		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse, fuseTerms, formPrologues, writeInPlaceOfCopies,
+		separateConstants, overwriteDeadInputs, overwriteNormGradients, findLifetimes, assignStrands)
 }
 
 func (g *Graph) run(o Options, passes ...func(*Graph, Options)) {

@@ -11,8 +11,11 @@ import (
 // overwriteDeadInputs lets a node write its output over an input that nothing reads later, where its kind allows.
 func overwriteDeadInputs(g *Graph, o Options) {
 	for _, n := range g.Nodes {
-		out := n.Output()
-		if !n.onlyWritesOutput() || n.Op.Kind.IsConv() && !o.OverwriteResiduals ||
+		out, keepsOwn := n.Output(), n.Operand(op.Own).Value != nil
+		if keepsOwn {
+			out = n.Operand(op.Own)
+		}
+		if !n.onlyWritesOutput() && !keepsOwn || n.Op.Kind.IsConv() && !o.OverwriteResiduals ||
 			out.Value.Role != Temporary || out.Value.users[0] != n || !out.complete() {
 			continue
 		}

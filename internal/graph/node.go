@@ -139,3 +139,19 @@ func (g *Graph) accessedBetween(v *View, access op.Access, after, before int) bo
 	end, _ := findPosition(candidates, max(before, after+1))
 	return end-first > maxSearch || slices.ContainsFunc(candidates[first:end], func(n *Node) bool { return !n.removed && n.touches(v, access) })
 }
+
+// soleProducer returns the Map that stores all of a view for one reader alone, if its inputs are still the same there.
+func (g *Graph) soleProducer(v View, reader *Node) *Node {
+	if !v.Value.private() || len(v.Value.users) != 2 || !v.complete() {
+		return nil
+	}
+	n := v.Value.users[0]
+	if out := n.Output(); n == reader || n.Op.Kind != op.Map || !n.onlyWritesOutput() || out.Value != v.Value || !out.complete() {
+		return nil
+	}
+	reads := slices.DeleteFunc(slices.Clone(reader.Uses), func(u Use) bool { return u.Value != v.Value })
+	if len(reads) > 1 || slices.ContainsFunc(n.Uses, func(u Use) bool { return g.accessedBetween(&u.View, op.Write, n.position, reader.position) }) {
+		return nil
+	}
+	return n
+}

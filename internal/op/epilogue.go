@@ -17,9 +17,10 @@ const MaxSteps = 16
 //
 // Steps read the slots from [Extra] on, which have the output's shape, any strides (zero to broadcast) and any dtypes.
 // Only after a Map may they also read A, B and C, may an Extra be the output's own view, and may Head differ from
-// the output's dtype. With an epilogue, a convolution's output may have any strides.
+// the output's dtype. With an epilogue, a convolution's output may have any strides, and so may the X of a ConvForward.
 //
 // A convolution also stores its own result if it has the operand [Own], which is dense and described just as the output is.
+// Own, and not the output, may then be the Residual.
 //
 // It is comparable, and the zero value is no epilogue.
 type Epilogue struct{ program unique.Handle[program] }

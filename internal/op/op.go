@@ -80,7 +80,7 @@ const (
 	ExcludeOutside                  // a filter ignores what lies past the input
 	Slices                          // a gather's index takes whole slices
 	Centred                         // a box is its centre and sizes
-	InPlace                         // a convolution's Residual is its output; the planner sets it
+	InPlace                         // a convolution's Residual is its OwnOutput; the planner sets it
 	WideGrads                       // an update's gradients have the dtype Accumulator(ItemType)
 	Beside                          // in a graph, later work need not wait for this External, until one with Rejoins
 	Rejoins                         // in a graph, this External waits for those with Beside
@@ -166,7 +166,12 @@ type Args struct {
 	Name    string // the layer's name or the caller's label
 	Site    Site
 	Fused   []Origin // the calls that the graph's passes merged into this one, itself included; or nil
+	// Strand, from 1, suggests that a graph run the operation beside its neighbours of other strands.
+	Strand uint8
 }
+
+// MaxStrands is the highest [Args.Strand].
+const MaxStrands = 6
 
 // Origin is a call as its caller knows it.
 type Origin struct {
@@ -194,7 +199,7 @@ func (o *Op) Context() context.Context {
 // NoteInPlace sets a convolution's flag [InPlace] from its addresses.
 func (o *Op) NoteInPlace() {
 	if o.Kind.IsConv() {
-		o.Set(InPlace, o.Operands[Residual].Present() && o.Ptr[Residual] == o.Ptr[o.Kind.Output()])
+		o.Set(InPlace, o.Operands[Residual].Present() && o.Ptr[Residual] == o.Ptr[o.OwnOutput()])
 	}
 }
 

@@ -7,10 +7,15 @@ package op
 // and their channels lie side by side. X may then have any strides, and there is one group.
 func (k *Key) HasPrologue() bool { return k.Operands[Scale].Present() }
 
+// PreparesInput reports whether a convolution has a prologue, or gaps in X. Closing those counts as one, too.
+func (k *Key) PreparesInput() bool {
+	return k.HasPrologue() || k.Kind == ConvForward && !k.Operands[X].IsDense()
+}
+
 // WithoutPrologue returns the convolution that follows the prologue, on a dense X.
 func (k *Key) WithoutPrologue() Key {
 	bare := *k
-	if x := &k.Operands[X]; k.HasPrologue() {
+	if x := &k.Operands[X]; k.PreparesInput() {
 		bare.Operands[X], bare.Operands[Scale], bare.Operands[Shift] = x.Like(x.DType, x.Layout()), Desc{}, Desc{}
 		bare.Set(Rectified, false)
 	}
@@ -27,6 +32,9 @@ func (k *Key) PrologueAsMap() Key {
 		m.Operands[slot] = k.Operands[from]
 	}
 	m.Operands[Out] = x.Like(x.DType, x.Layout())
+	if !k.HasPrologue() {
+		m.Fn = Identity
+	}
 	step := Step{Fn: Identity, In: [3]Source{Head}, DType: x.DType}
 	if k.Has(Rectified) {
 		step.Fn = ReLU

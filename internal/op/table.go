@@ -177,7 +177,7 @@ func (k *Key) Writes(s Slot) bool { return k.Access(s).Writes() }
 
 // Fits reports whether the operation takes an operand with d's strides in a slot.
 func (k *Key) Fits(s Slot, d *Desc) bool {
-	if k.Kind.IsConv() && k.Epilogue.Present() && s == k.Kind.Output() || k.HasPrologue() && s == X {
+	if k.Kind.IsConv() && k.Epilogue.Present() && s == k.Kind.Output() || s == X && (k.HasPrologue() || k.Kind == ConvForward && k.Epilogue.Present()) {
 		return true
 	}
 	switch k.signature()[s].strides {
@@ -193,7 +193,7 @@ func (k *Key) Fits(s Slot, d *Desc) bool {
 // InPlace reports whether an output may be the very view that an input is.
 func (k *Key) InPlace(out, in Slot) bool {
 	rule := k.Kind.row().inPlace
-	return rule != nil && rule(out, in)
+	return rule != nil && rule(out, in) && (out == Own || !k.Operands[Own].Present())
 }
 
 // Reports tells whether the operation can report [BadData].

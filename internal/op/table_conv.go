@@ -39,7 +39,7 @@ var convWeightRow = operation{
 	shapes:  convShapes,
 }
 
-func residualInPlace(out, in Slot) bool { return in == Residual && out != Own }
+func residualInPlace(_, in Slot) bool { return in == Residual }
 
 func convShapes(k *Key) bool {
 	x, w, y, out := &k.Operands[X], &k.Operands[W], &k.Operands[Y], &k.Operands[k.Kind.Output()]

@@ -18,9 +18,10 @@ type Program struct {
 	Graph *graph.Graph
 
 	name      string
-	outside   []*core.Outside // with those of the constants
-	found     []*core.Outside // all that the function used, also in work that was dropped
-	constants []*recipe       // one for each of Graph.Constants
+	outside   []*core.Outside  // with those of the constants
+	found     []*core.Outside  // all that the function used, also in work that was dropped
+	constants []*recipe        // one for each of Graph.Constants
+	ending    [][]*graph.Value // for each node, the values that are not needed after it
 	prepared  atomic.Bool
 }
 
@@ -38,7 +39,12 @@ func Record(sc *core.Scope, name string, inputs []op.Desc, f Function, prepare f
 }
 
 func newProgram(name string, g *graph.Graph) *Program {
-	p := &Program{Graph: g, name: name, outside: outsideOf(g)}
+	p := &Program{Graph: g, name: name, outside: outsideOf(g), ending: make([][]*graph.Value, len(g.Nodes))}
+	for _, v := range g.Values {
+		if v.Last >= 0 && v.Last < len(g.Nodes) {
+			p.ending[v.Last] = append(p.ending[v.Last], v)
+		}
+	}
 	for _, part := range g.Constants {
 		r := newRecipe(name, part)
 		p.constants, p.outside = append(p.constants, r), append(p.outside, r.outside...)

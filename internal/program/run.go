@@ -79,8 +79,8 @@ func (r *run) all() ([]*core.Tensor, error) {
 		if err := r.node(n); err != nil {
 			return nil, err
 		}
-		for i := range n.Uses {
-			if v := n.Uses[i].Value; v.Last == position && r.owned[v.ID] {
+		for _, v := range r.ending[position] {
+			if r.owned[v.ID] {
 				r.tensors[v.ID].Free()
 				r.owned[v.ID] = false
 			}

@@ -59,7 +59,7 @@ func place(q cudnn.Queue, d *op.Desc, offset int) *tensor.Tensor {
 func (c *Call) fill(s op.Slot, given []float64) error {
 	t, seed := c.Tensors[s], uint64(s)
 	switch {
-	case t.Err() == nil && (s >= op.Scale && s != op.Own || s == op.X && len(c.Prologue) > 0):
+	case t.Err() == nil && (s >= op.Scale && s != op.Own || s == op.X && c.takesGaps()):
 		return c.fillExtra(s, given)
 	case t.Err() != nil || !(*core.Tensor)(t).Desc().IsDense(): // the call will refuse it
 		return t.Err()

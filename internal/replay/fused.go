@@ -37,6 +37,9 @@ func (c *Call) fused() error {
 	return call.Run()
 }
 
+// takesGaps reports whether x may have any strides.
+func (c *Call) takesGaps() bool { return c.Op == casefile.Conv && len(c.Prologue)+len(c.Epilogue) > 0 }
+
 func (c *Call) beginConv() *core.Call {
 	kind, transposed := op.ConvForward, c.Op == casefile.ConvTranspose
 	if transposed {
@@ -58,7 +61,7 @@ func (c *Call) beginConv() *core.Call {
 				*d = d.Like(d.DType, op.ChannelsFirst)
 			}
 		}
-		loosen(op.X, len(c.Prologue) > 0)
+		loosen(op.X, c.takesGaps())
 		loosen(kind.Output(), len(c.Epilogue) > 0)
 		_, e := dense.CheckConv(&g)
 		call.Fail(e)

@@ -254,8 +254,8 @@ func checkOverride(c *casefile.Case, name string) error {
 		return fmt.Errorf(`key "offset": it is %d, and must be from 0 to %d`, v.Offset, MaxSize)
 	case v.SameAs == "":
 		return checkForm(cmp.Or(v.DType, c.DType), cmp.Or(v.Layout, c.Layout))
-	case !slices.Contains([]string{"y", "dx", "dresidual"}, name) || !reflect.DeepEqual(v, casefile.Override{SameAs: v.SameAs}):
-		return errors.New(`key "same_as": it is for y, dx and dresidual, and goes with no other key`)
+	case !slices.Contains([]string{"y", "dx", "dresidual", "result"}, name) || !reflect.DeepEqual(v, casefile.Override{SameAs: v.SameAs}):
+		return errors.New(`key "same_as": it is for y, dx, dresidual and result, and goes with no other key`)
 	case v.SameAs == "residual" && !c.Residual || v.SameAs == "dy" && !c.Backward:
 		return fmt.Errorf(`key "same_as": the case has no %s`, v.SameAs)
 	}

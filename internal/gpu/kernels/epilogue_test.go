@@ -123,6 +123,8 @@ func TestEpilogueFollowsAConvolution(t *testing.T) {
 		addExtras(r, &k)
 		if i >= 4 {
 			k.Operands[k.Kind.Output()] = anyView(r, d.DType, d.Dims()...)
+		} else if i >= 2 {
+			k.Operands[op.Own] = d
 		}
 		programs.AddEpilogue(r, &k, 1+r.IntN(4), false)
 		require.Nil(t, k.Verify())

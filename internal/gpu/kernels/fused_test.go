@@ -26,6 +26,11 @@ func TestEpilogueInsideAConvolution(t *testing.T) {
 			addExtras(r, &c.key)
 			if out := &c.key.Operands[c.key.Kind.Output()]; c.same == nil && r.IntN(2) == 0 { // a part of a concatenation
 				*out = part(op.Dense(out.DType, out.Layout(), resized(out.Dims(), 1, out.Shape[1]+oneOf(r, 8, 8, 10))...), 1, 8, out.Shape[1])
+			} else if done%2 == 0 {
+				c.key.Operands[op.Own] = *out
+				if c.same != nil {
+					c.same = map[op.Slot]op.Slot{op.Own: op.Residual}
+				}
 			}
 			programs.AddEpilogue(r, &c.key, 1+r.IntN(4), false)
 			if n := len(offered(&c.key, multiprocessors, nil, family.offer)); n > 0 {

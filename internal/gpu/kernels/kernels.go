@@ -6,6 +6,9 @@
 package kernels
 
 import (
+	"errors"
+	"slices"
+
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/gpu/kernels/classes"
 	"github.com/safednn/safednn/internal/gpu/kernels/conv"
@@ -121,5 +124,34 @@ func (l *Library) Specialized(k *op.Key) []jit.Variant {
 	if !k.Kind.IsConv() {
 		return nil
 	}
-	return conv.Specialized(l.Library, k)
+	variants := conv.Specialized(l.Library, k)
+	if k.PreparesInput() {
+		for _, v := range conv.Specialized(l.Library, new(k.WithoutPrologue())) {
+			if !slices.ContainsFunc(variants, func(direct jit.Variant) bool { return direct.Name == v.Name }) {
+				variants = append(variants, l.afterPrologue(*k, v))
+			}
+		}
+	}
+	return variants
+}
+
+// afterPrologue returns the variant that runs a prologue into the workspace, and then a variant for the rest.
+func (l *Library) afterPrologue(k op.Key, rest jit.Variant) jit.Variant {
+	name := rest.Name + ", prologue apart"
+	return jit.Variant{Name: name, Build: func() (jit.Lowered, error) {
+		lowered, err := rest.Build()
+		if err != nil {
+			return lowered, err
+		}
+		b, bare := l.NewBuilder(name), k.WithoutPrologue()
+		b.Reserve(int(lowered.Workspace))
+		x := b.Reserve(bare.Operands[op.X].Bytes())
+		elementwise.Prologue(b, &k, x)
+		b.Redirect(map[op.Slot]driver.Arg{op.X: x}, func() { b.Append(lowered) })
+		whole, err := b.Finish()
+		if err != nil {
+			err = errors.Join(err, lowered.Release())
+		}
+		return whole, err
+	}}
 }

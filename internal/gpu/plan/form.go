@@ -43,7 +43,7 @@ func (f Form) order() op.Layout {
 // Describe returns what to add to an engine's name.
 func (f Form) Describe(k *op.Key) string {
 	var words []string
-	prologue, k := k.HasPrologue(), new(k.WithoutPrologue())
+	prologue, k := k.PreparesInput(), new(k.WithoutPrologue())
 	add := func(on bool, word string) {
 		if on {
 			words = append(words, ", "+word)

@@ -25,7 +25,7 @@ func (b *Builder) Stage(whole *op.Key, f Form) (*Staging, error) {
 	s := &Staging{Form: f, before: assembly{kernels: b.Kernels}}
 	own, out := operandsOf(k), k.Kind.Output()
 	own[out].at = operandOf(whole, whole.OwnOutput()).at
-	if whole.HasPrologue() {
+	if whole.PreparesInput() {
 		own[op.X].at = s.before.prologue(whole).at
 	}
 	// window returns the part of a staged operand that the caller's fills.

@@ -1,13 +1,17 @@
 package queue
 
 import (
+	"slices"
+
 	"github.com/safednn/safednn/internal/backend"
-	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/op"
 )
 
 // branch is the parts of a graph that run beside the others, in their own order, and those that wait for them.
-type branch struct{ beside, rejoins map[int]bool }
+type branch struct {
+	beside, rejoins map[int]bool
+	alongside       []int // in order, the parts that start with the one before them; the next part waits for both
+}
 
 // flushApart makes f's work a part of its own, so that the work before it is neither beside nor waiting.
 func (g *Graph) flushApart(o *op.Op, f func(backend.Raw) error) error {
@@ -17,7 +21,7 @@ func (g *Graph) flushApart(o *op.Op, f func(backend.Raw) error) error {
 		}
 	}
 	if g.branch.beside == nil {
-		g.branch = branch{map[int]bool{}, map[int]bool{}}
+		g.branch.beside, g.branch.rejoins = map[int]bool{}, map[int]bool{}
 	}
 	g.branch.beside[len(g.parts)], g.branch.rejoins[len(g.parts)] = o.Has(op.Beside), o.Has(op.Rejoins)
 	return g.flush(f)
@@ -28,6 +32,10 @@ func (b branch) dependencies(parts int) [][]int {
 	after := make([][]int, parts)
 	var trunk, side []int // the latest part of each, if there is one
 	for i := range after {
+		if _, found := slices.BinarySearch(b.alongside, i); found {
+			after[i], trunk = after[i-1], append(trunk, i)
+			continue
+		}
 		after[i] = append(after[i], trunk...)
 		if b.beside[i] || b.rejoins[i] {
 			after[i], side = append(after[i], side...), nil
@@ -39,12 +47,4 @@ func (b branch) dependencies(parts int) [][]int {
 		}
 	}
 	return after
-}
-
-// whole joins the parts. To run them all in order is also right, only slower.
-func (g *Graph) whole() (driver.Graph, error) {
-	if brancher, ok := g.queue.device.Context.(driver.Brancher); ok {
-		return brancher.Branch(g.parts, g.branch.dependencies(len(g.parts)))
-	}
-	return g.queue.device.Context.Chain(g.parts)
 }

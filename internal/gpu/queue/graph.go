@@ -2,6 +2,7 @@ package queue
 
 import (
 	"cmp"
+	"slices"
 	"unsafe"
 
 	"github.com/safednn/safednn/internal/backend"
@@ -27,6 +28,9 @@ type Graph struct {
 type listed struct {
 	program *Program
 	slots   []uint64
+
+	strand    uint8
+	footprint footprint // if it has a strand
 }
 
 var launchProgram = driver.NewProgram(driver.Step{Kind: driver.StepGraph, Args: []driver.Arg{{Slot: 1}}})
@@ -61,7 +65,10 @@ func (g *Graph) Reserve() (Place, error) {
 
 // Fill lists an operation.
 func (g *Graph) Fill(at Place, o *op.Op, p *Program, workspace uintptr) {
-	g.entries[at.entry], g.listed[at.listed] = entry{args: o.Args, program: p}, listed{p, g.queue.bind(nil, o, workspace)}
+	g.entries[at.entry], g.listed[at.listed] = entry{args: o.Args, program: p}, listed{program: p, slots: g.queue.bind(nil, o, workspace)}
+	if l := &g.listed[at.listed]; o.Strand != 0 && g.marks == nil && len(o.List) == 0 && !o.Reports() {
+		l.strand, l.footprint = o.Strand, footprintOf(o, p, workspace)
+	}
 }
 
 // External captures the list so far, and then the work that f queues.
@@ -76,7 +83,29 @@ func (g *Graph) External(o *op.Op, f func(backend.Raw) error) error {
 	return g.queue.device.Notice(g.flush(f), o)
 }
 
+// flush makes parts of the list. The last has the work that f queues.
 func (g *Graph) flush(f func(backend.Raw) error) error {
+	for slices.ContainsFunc(g.listed, func(l listed) bool { return l.strand != 0 }) {
+		var strands [][]listed
+		strands, g.listed = nextStrands(g.listed)
+		for i, strand := range strands {
+			if i > 0 {
+				g.branch.alongside = append(g.branch.alongside, len(g.parts))
+			}
+			if err := g.addPart(strand, nil); err != nil {
+				return err
+			}
+		}
+	}
+	rest := g.listed
+	g.listed = nil
+	if len(rest) == 0 && f == nil && len(g.parts) > 0 {
+		return nil
+	}
+	return g.addPart(rest, f)
+}
+
+func (g *Graph) addPart(list []listed, f func(backend.Raw) error) error {
 	d := g.queue.device
 	s, err := d.takeSeat()
 	if err != nil {
@@ -84,7 +113,7 @@ func (g *Graph) flush(f func(backend.Raw) error) error {
 	}
 	defer d.leaveSeat(s)
 	part, err := d.capture(s.own, func() error {
-		for _, l := range g.listed {
+		for _, l := range list {
 			if err := l.program.run(d.Context, &driver.Submission{Stream: s.own, Handle: s.handle, Slots: l.slots, Captured: true}); err != nil {
 				return err
 			}
@@ -97,7 +126,7 @@ func (g *Graph) flush(f func(backend.Raw) error) error {
 	if err != nil {
 		return cmp.Or(d.Probe(g.queue, nil), err)
 	}
-	g.parts, g.listed = append(g.parts, part), nil
+	g.parts = append(g.parts, part)
 	return nil
 }
 
@@ -129,7 +158,7 @@ func (g *Graph) Finish() (err error) {
 	}
 	if err == nil && len(g.parts) > 1 {
 		var whole driver.Graph
-		if whole, err = g.whole(); err == nil {
+		if whole, err = c.Branch(g.parts, g.branch.dependencies(len(g.parts))); err == nil {
 			g.parts = append(g.parts, whole)
 		}
 	}

@@ -21,7 +21,8 @@ type Graph struct {
 	entries []*entry
 	pending []pending
 	// late is the workspace of those operations. The capture's own free blocks are in use at their places by then.
-	late    *alloc.Arena
+	// Strands, which run at once, each have their own for all their operations.
+	late    [op.MaxStrands + 1]*alloc.Arena
 	failure error // of one of them, whose place then stays empty
 }
 
@@ -59,6 +60,9 @@ func (g *Graph) Run(o *op.Op, w backend.Workspace) error {
 // add takes over a reference to e, and lists its plan, or else one whose workspace fits.
 func (g *Graph) add(o *op.Op, w backend.Workspace, e *entry, reserve func() (queue.Place, error)) error {
 	p := g.planner
+	if o.Strand != 0 {
+		w = lateWorkspace{g, o.Strand}
+	}
 	for attempt := 1; ; attempt++ {
 		workspace, again, err := p.workspace(o, w, e, e.replay)
 		if err == nil {
@@ -102,23 +106,26 @@ func (g *Graph) fillPending() error {
 			p.release(a.entry)
 			continue
 		}
-		err = p.describe(&a.call, g.add(&a.call, lateWorkspace{g}, a.entry, func() (queue.Place, error) { return a.place, nil }))
+		err = p.describe(&a.call, g.add(&a.call, lateWorkspace{g, 0}, a.entry, func() (queue.Place, error) { return a.place, nil }))
 	}
 	g.failure = err
 	return err
 }
 
-type lateWorkspace struct{ *Graph }
+type lateWorkspace struct {
+	*Graph
+	strand uint8
+}
 
 func (w lateWorkspace) Take(bytes int64) (uintptr, error) {
-	if w.late == nil {
-		w.late = w.planner.allocator.NewArena(w.queue, alloc.ForGraph)
+	if w.late[w.strand] == nil {
+		w.late[w.strand] = w.planner.allocator.NewArena(w.queue, alloc.ForGraph)
 	}
-	b, err := w.late.Alloc(bytes)
+	b, err := w.late[w.strand].Alloc(bytes)
 	if err != nil {
 		return 0, err
 	}
-	defer b.Free(nil) // the arena keeps the memory, and a graph's operations run one after another
+	defer b.Free(nil) // the arena keeps the memory, and a strand's operations run one after another
 	return b.Address, nil
 }
 
@@ -160,8 +167,10 @@ func (g *Graph) Close() error {
 		g.planner.release(e)
 	}
 	g.pending, g.entries = nil, nil
-	if g.late != nil {
-		err = cmp.Or(err, g.late.Retire())
+	for _, arena := range g.late {
+		if arena != nil {
+			err = cmp.Or(err, arena.Retire())
+		}
 	}
 	return err
 }

@@ -37,7 +37,7 @@ func (r *runner) poison(old uintptr) {
 		added := s == op.DX && o.Has(op.Accumulate) || s == op.DW && o.Has(op.AccumulateDW) || s == op.DBias && o.Has(op.AccumulateDB)
 		switch d := &o.Operands[s]; {
 		case !isOutput(o, s):
-		case old != 0:
+		case old != 0 && s == o.OwnOutput():
 			r.copy(d, o.Ptr[s], old)
 		case added || r.zero:
 			r.fill(d, o.Ptr[s], 0)

@@ -77,7 +77,7 @@ func (t *Trial) fill() error {
 			o.Ptr[slot], err = take(d)
 		}
 	}
-	if out := o.Kind.Output(); o.Has(op.InPlace) {
+	if out := o.OwnOutput(); o.Has(op.InPlace) {
 		t.old, o.Ptr[op.Residual] = o.Ptr[op.Residual], o.Ptr[out]
 	} else if o.Kind.IsConv() && o.Has(op.Accumulate) && err == nil {
 		t.old, err = take(&o.Operands[out])
@@ -94,7 +94,7 @@ func (t *Trial) fill() error {
 	for slot := range op.Slots {
 		switch d := &o.Operands[slot]; {
 		case !d.Present():
-		case slot >= op.Scale || slot == op.X && o.HasPrologue(): // which may be broadcast, so it is filled as plain memory
+		case slot >= op.Scale || slot == op.X && o.PreparesInput(): // which may be broadcast, so it is filled as plain memory
 			flat := op.Dense(d.DType, op.ChannelsFirst, d.Bytes()/d.DType.Size())
 			flat.Align = d.Align
 			if slot == op.X || slot == op.Shift {

@@ -102,7 +102,7 @@ func (c Conv) Bind(q cudnn.Queue) *Bound {
 	}
 	if y := b.operands[op.Y]; c.KeepOwn {
 		start := margin + c.Offsets[op.Y]
-		b.operands[op.Own] = tensor.Full(q, y.DType(), math.NaN(), start+y.Len()).Slice(0, start, start+y.Len()).Strided(y.Shape(), y.Strides())
+		b.operands[op.Own] = tensor.Full(q, y.DType(), 0.75, start+y.Len()).Slice(0, start, start+y.Len()).Strided(y.Shape(), y.Strides())
 	}
 	return b
 }
@@ -127,7 +127,7 @@ func (b *Bound) Queue(q cudnn.Queue) error {
 	default:
 		cfg.Bias, cfg.Residual = b.operands[op.Bias], b.operands[op.Residual]
 		if b.InPlace {
-			cfg.Residual = y
+			cfg.Residual = cmp.Or(b.operands[op.Own], y)
 		}
 		if b.Epilogue.Present() || b.Prologue != nil {
 			return b.queueFused(q, y, x, w, &cfg)

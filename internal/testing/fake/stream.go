@@ -244,12 +244,24 @@ func (g *GPU) EndCapture(h driver.Stream) (driver.Graph, error) {
 	return create[driver.Graph](g.machine, "cuStreamEndCapture", func() any { return captured })
 }
 
-// Chain joins graphs.
-func (g *GPU) Chain(parts []driver.Graph) (driver.Graph, error) {
+// Branch joins graphs. The work of parts that need not wait for each other takes turns, from the last such part.
+func (g *GPU) Branch(parts []driver.Graph, after [][]int) (driver.Graph, error) {
 	return create[driver.Graph](g.machine, "cuGraphAddChildGraphNode", func() any {
+		left, ended := make([]graph, len(parts)), make([]bool, len(parts))
+		for i, part := range parts {
+			left[i] = *find[graph](g.machine, part)
+		}
 		var whole graph
-		for _, part := range parts {
-			whole = append(whole, *find[graph](g.machine, part)...)
+		for slices.Contains(ended, false) {
+			for i := range slices.Backward(parts) {
+				switch {
+				case slices.ContainsFunc(after[i], func(earlier int) bool { return !ended[earlier] }):
+				case len(left[i]) == 0:
+					ended[i] = true
+				default:
+					whole, left[i] = append(whole, left[i][0]), left[i][1:]
+				}
+			}
 		}
 		return &whole
 	})

@@ -21,7 +21,7 @@ template <int D, int H, int W> struct Axes { static constexpr int d = D, h = H, 
 
 typedef View<IN> In;
 typedef View<FILTER> Filter;
-typedef View<OUT> Out;    // only it may have gaps
+typedef View<OUT> Out;    // it may have gaps, and so may In for the kernels that are offered those
 typedef View<DENSE> Dense;  // Out without them, where the epilogue counts its positions
 typedef View<BIAS> Bias;
 typedef View<RESIDUAL> Residual;

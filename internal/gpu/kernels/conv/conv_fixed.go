@@ -54,6 +54,12 @@ func (c *Fixed) Variants() []jit.Variant {
 		}
 		return best(c.StemWeight(), c.TF32Weight(), c.ThinWeight())
 	}
+	if c.key.HasPrologue() { // the other families can only follow it
+		return nil
+	}
+	if c.key.PreparesInput() { // these take gaps in their input
+		return slices.Concat(best(c.MMA()), best(c.Gemm()))
+	}
 	// Each variant costs a compilation, so none is listed where it has not been seen to win.
 	const tinyForTiles = 1 << 24 // products
 	dot := c.Dot()

@@ -47,6 +47,15 @@ func Epilogue(b *jit.Builder, k *op.Key) {
 	b.Redirect(map[op.Slot]driver.Arg{op.A: out, op.Out: out}, func() { Map(b, &m) })
 }
 
+// Prologue stores a convolution's input, after its prologue, at an address.
+func Prologue(b *jit.Builder, k *op.Key, to driver.Arg) {
+	m, addresses := k.PrologueAsMap(), map[op.Slot]driver.Arg{op.Out: to}
+	for slot, from := range op.PrologueSlots {
+		addresses[slot] = jit.Operand(from)
+	}
+	b.Redirect(addresses, func() { Map(b, &m) })
+}
+
 // transpose sees an input as a batch of matrices whose transposes are the output.
 type transpose struct {
 	read, write side

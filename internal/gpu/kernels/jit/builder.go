@@ -33,6 +33,7 @@ type Builder struct {
 	*Library
 	lowered  Lowered
 	launches map[int]Launch // by step
+	appended []func() error // each releases a lowering that was appended
 	err      error
 
 	Wide bool // tests set it, to reach 64-bit indexing with small operands
@@ -122,6 +123,16 @@ func (b *Builder) Redirect(addresses map[op.Slot]driver.Arg, lower func()) {
 	}
 }
 
+// Append adds the steps of a finished lowering, whose workspace must be the first that was reserved.
+// The result of Finish releases it too.
+func (b *Builder) Append(l Lowered) {
+	for _, step := range l.Steps {
+		step.Args = slices.Clone(step.Args)
+		b.lowered.Steps = append(b.lowered.Steps, step)
+	}
+	b.lowered.Kernels, b.appended = append(b.lowered.Kernels, l.Kernels...), append(b.appended, l.Release)
+}
+
 // Finish compiles the kernels, all at once.
 func (b *Builder) Finish() (Lowered, error) {
 	if b.err != nil {
@@ -137,8 +148,11 @@ func (b *Builder) Finish() (Lowered, error) {
 	if err := group.Wait(); err != nil {
 		return Lowered{}, err
 	}
-	library, launches := b.Library, b.launches
+	library, launches, appended := b.Library, b.launches, b.appended
 	b.lowered.Release = func() (err error) {
+		for _, release := range appended {
+			err = cmp.Or(err, release())
+		}
 		for _, k := range launches {
 			err = cmp.Or(err, library.release(k))
 		}

@@ -11,6 +11,7 @@
 // The N results are neighbours in the output, which is dense, and position is the first one's offset there, in elements.
 // N is 1, 2, 4 or 8 and divides position, and all N lie inside the output. load waits for nothing, so a kernel may call
 // it early (but after await_previous) and keep the fused::Loaded<N>. With no epilogue in the key, apply changes nothing.
+// If the key has the operand op.Own, apply stores its argument there, so a kernel calls it only for results that it stores.
 //
 // This header declares nothing outside the namespace fused. How each input is read is decided at compile time: a
 // residual in one access, and a value for each channel in one access or as one element, whichever the layout allows.
@@ -65,20 +66,33 @@ template <class E, int run, bool repeats, int jumps> struct Operand {
 template <int N> struct Loaded {
 #define FUSED_VALUES(name, ...) Operand<__VA_ARGS__>::Values<N> name;
   FUSED_INPUTS(FUSED_VALUES)
+#ifdef FUSED_OWN
+  Position position;
+#endif
 };
 
 struct Epilogue {
 #define FUSED_OPERAND(name, ...) Operand<__VA_ARGS__> name;
   FUSED_INPUTS(FUSED_OPERAND)
   Scalars scalars;
+#ifdef FUSED_OWN
+  Head* own;
+#endif
 
   template <int N> DEVICE Loaded<N> load(Position position) const {
 #define FUSED_LOAD(name, ...) name.load<N>(position),
+#ifdef FUSED_OWN
+    return {FUSED_INPUTS(FUSED_LOAD) position};
+#else
     return {FUSED_INPUTS(FUSED_LOAD)};
+#endif
   }
 
   template <int N> DEVICE Pack<Result, N> apply(const Loaded<N>& loaded, const Pack<Head, N>& head) const {
 #define FUSED_ELEMENT(name, ...) , loaded.name[j]
+#ifdef FUSED_OWN
+    store_pack((Pack<Head, N>*)(own + loaded.position), head);
+#endif
     Pack<Result, N> results;
 #pragma unroll
     for (int j = 0; j < N; j++) results.v[j] = stored(evaluate(scalars, head.v[j] FUSED_INPUTS(FUSED_ELEMENT)));

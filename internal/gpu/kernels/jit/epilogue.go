@@ -17,10 +17,14 @@ type Epilogue struct {
 // A position counts the output's elements in the order of its memory.
 func (b *Builder) Epilogue(k *op.Key) Epilogue {
 	p, ix, order := b.Program(k), b.Indexing(k), MemoryOrder(&k.Operands[k.Kind.Output()])
-	return Epilogue{
+	e := Epilogue{
 		Headers: p.Headers(ix, func(s op.Slot) string { return ", " + order.OperandForm(&k.Operands[s]) }),
 		Fields:  p.Fields(func(s op.Slot) Fields { return ix.FusedOperand(s, &k.Operands[s], order) }),
 	}
+	if k.Operands[op.Own].Present() {
+		e.Fields = append(e.Fields, "own", op.Own)
+	}
+	return e
 }
 
 // longestRun is the most elements that a fused::Operand moves at once.

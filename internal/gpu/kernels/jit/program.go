@@ -76,10 +76,15 @@ func (p *Program) Fields(input func(op.Slot) Fields) (fields Fields) {
 //	evaluate(scalars, head, inputs...)  one element as a Number; that of a Map or a Reduce ignores the head
 //
 // The macro FUSED_INPUTS(F) expands to F(name, type) for each input, with any further arguments that form gives.
+// FUSED_OWN is defined if the operation has the operand [op.Own].
 func (p *Program) Headers(ix Indexing, form func(op.Slot) string) map[string]string {
 	out := p.key.Operands[p.key.Kind.Output()].DType
 	var text, parameters strings.Builder
-	text.WriteString("#pragma once\n#include \"function.cuh\"\n#define FUSED_INPUTS(F)")
+	text.WriteString("#pragma once\n#include \"function.cuh\"\n")
+	if p.key.Operands[op.Own].Present() {
+		text.WriteString("#define FUSED_OWN\n")
+	}
+	text.WriteString("#define FUSED_INPUTS(F)")
 	for i, slot := range p.Inputs {
 		t := InputType(p.key.Operands[slot].DType)
 		fmt.Fprintf(&text, " F(%s, %v%s)", InputName(i), t, form(slot))

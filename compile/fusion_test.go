@@ -1,0 +1,69 @@
+package compile_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/testing/testdev"
+	"github.com/safednn/safednn/nn"
+	"github.com/safednn/safednn/tensor"
+)
+
+// halfNet is what the functions of these tests are made of.
+type halfNet struct {
+	Pointwise, Wide *unit
+}
+
+// requireFusions runs each function on half-precision images, and compares its nodes with those of its key.
+func requireFusions(t *testing.T, bodies map[string]func(q cudnn.Queue, net halfNet, x T) T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		q := s.Scope()
+		net := halfNet{newDenseBlock(t, q, tensor.Float16)[0], newUnits(t, q, 1, 0)[0]}
+		require.NoError(t, nn.Cast(q, net.Wide, tensor.Float16))
+		x := tensor.Contiguous(q, tensor.Cast(q, images(q, 5), tensor.Float16), tensor.ChannelsLast)
+		for want, body := range bodies {
+			assert.Equal(t, want, strings.Join(fusions(t, q, x, func(q cudnn.Queue, x T) T { return body(q, net, x) }), ", "))
+		}
+	})
+}
+
+func TestAConvolutionStoresItsResultBeforeAndAfterAnActivation(t *testing.T) {
+	requireFusions(t, map[string]func(cudnn.Queue, halfNet, T) T{
+		"conv2d+add+tanh, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {
+			h := nn.Add(q, net.Wide.Conv.Forward(q, x), x)
+			return nn.Add(q, net.Wide.Conv.Forward(q, nn.Tanh(q, h)), h)
+		},
+		"conv2d, conv2d, tanh, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {
+			h := net.Wide.Conv.Forward(q, x)
+			other := net.Wide.Conv.Forward(q, h).Slice(0, 0, 1)
+			return nn.Add(q, net.Wide.Conv.Forward(q, nn.Tanh(q, h)), other)
+		},
+	})
+}
+
+func TestWhatElseIsFused(t *testing.T) {
+	requireFusions(t, map[string]func(cudnn.Queue, halfNet, T) T{
+		"mul+sum": func(q cudnn.Queue, _ halfNet, x T) T { return nn.Sum(q, nn.Mul(q, x, x).Permute(0, 2, 3, 1), 1) },
+		"contiguous+conv2d+tanh": func(q cudnn.Queue, net halfNet, x T) T {
+			return nn.Tanh(q, net.Wide.Conv.Forward(q, tensor.Contiguous(q, x.Slice(2, 1, 4), tensor.ChannelsLast)))
+		},
+		"pixel_shuffle+upsample+add": func(q cudnn.Queue, _ halfNet, x T) T {
+			return nn.Add(q, nn.PixelShuffle(q, x, 2), nn.Upsample(q, x.Slice(1, 3, 5), nn.Resize{Size: []int{10, 10}}))
+		},
+		"upsample+tanh": func(q cudnn.Queue, _ halfNet, x T) T {
+			return nn.Tanh(q, nn.Upsample(q, x, nn.Resize{Size: []int{20, 5}}))
+		},
+		"upsample, tanh": func(q cudnn.Queue, _ halfNet, x T) T {
+			return nn.Tanh(q, nn.Upsample(q, x, nn.Resize{Size: []int{10, 15}}))
+		},
+		"group_norm+mul+add": func(q cudnn.Queue, net halfNet, x T) T {
+			vector := net.Pointwise.Conv.Bias.Value()
+			h := nn.GroupNormalize(q, x, vector, nil, 2, 1e-5)
+			return nn.Add(q, nn.Mul(q, h, vector.Reshape(8, 1, 1)), net.Wide.Conv.Bias.Value().Reshape(8, 1, 1))
+		},
+	})
+}
