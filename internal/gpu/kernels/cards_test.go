@@ -59,7 +59,7 @@ func (noGPU) Function(driver.Module, string, int) (driver.Function, error)      
 
 // tensorCoreKernels use instructions that came with sm_80.
 var tensorCoreKernels = []string{
-	"safednn_conv_mma", "safednn_conv_gemm", "safednn_conv_pointwise", "safednn_conv_stem", "safednn_conv_stem_packed",
+	"safednn_conv_mma", "safednn_conv_image", "safednn_conv_gemm", "safednn_conv_pointwise", "safednn_conv_stem", "safednn_conv_stem_packed",
 	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_matmul_mma",
 }
 

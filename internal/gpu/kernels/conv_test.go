@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/internal/testing/programs"
 )
 
 var convKinds = []op.Kind{op.ConvForward, op.ConvData, op.ConvWeight}
@@ -196,4 +197,28 @@ func TestConvChannelwise(t *testing.T) {
 	for i := range 24 {
 		check(t, fmt.Sprint(i), depthwise.draw(r, op.ConvForward))
 	}
+}
+
+func TestConvImage(t *testing.T) {
+	r, ampere := rand.New(rand.NewPCG(4, 1)), card{sm: 80, shared: 163 << 10}.library(1)
+	images := convDraw{
+		dtypes: []op.DType{op.Float16, op.BFloat16}, groups: []int{1}, channels: []int{1, 3, 3, 4}, filters: []int{8, 40, 64, 72},
+		batches: []int{1, 3}, sizes: [][]int{{1, 1}, {9, 14}, {16, 32}, {21, 35}}, layouts: bothLayouts, unaligned: true,
+	}
+	for taken := 0; taken < 24; {
+		c := images.draw(r, op.ConvForward)
+		if !ampere.BeatsHeuristics(&c.key) {
+			continue
+		}
+		if out := &c.key.Operands[op.Y]; taken%4 == 0 { // with an epilogue, as a part of a concatenation
+			addExtras(r, &c.key)
+			*out = part(op.Dense(out.DType, op.ChannelsLast, resized(out.Dims(), 1, out.Shape[1]+8)...), 1, 8, out.Shape[1])
+			programs.AddEpilogue(r, &c.key, 1+r.IntN(4), false)
+			c = decomposed(c)
+		}
+		check(t, fmt.Sprint(taken), c)
+		taken++
+	}
+	stem := convShape{op.Float16, op.ChannelsLast, []int{7, 3, 224, 224}, []int{64, 3, 7, 7}, 2, 3} // each block has several tiles
+	check(t, "stem", testCase{key: withBias(stem.key(op.ConvForward), false)})
 }

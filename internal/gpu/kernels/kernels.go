@@ -26,6 +26,8 @@ import (
 type Lowerer interface {
 	// Lower returns the general lowering of any valid operation.
 	Lower(*op.Key) (jit.Lowered, error)
+	// BeatsHeuristics reports whether that is a better first plan for a convolution than the first choice of cuDNN.
+	BeatsHeuristics(*op.Key) bool
 	// Specialized lists kernels that may beat both that and cuDNN on a convolution, the most promising first.
 	Specialized(*op.Key) []jit.Variant
 	// Mark returns a step that stores value at a device address, for use inside a graph.
@@ -118,6 +120,9 @@ func appliesEpilogue(k *op.Key) bool {
 	}
 	return k.Kind == op.Map || k.Kind.IsConv() || k.Kind == op.BatchNorm || k.Kind == op.GroupNorm
 }
+
+// BeatsHeuristics reports whether the general lowering is a better first plan than the first choice of cuDNN.
+func (l *Library) BeatsHeuristics(k *op.Key) bool { return conv.BeatsHeuristics(l.Library, k) }
 
 // Specialized lists kernels for one exact convolution, the most promising first.
 func (l *Library) Specialized(k *op.Key) []jit.Variant {

@@ -45,7 +45,7 @@ func (s *search) buildFirst() {
 	if len(own) > 0 && s.call.Products() <= smallProblem {
 		engines, s.shortlisted = s.likeliestEngines, true
 	}
-	if len(own) == 0 && s.call.Products() <= tinyProblem || beatsHeuristics(&s.call.Key) {
+	if len(own) == 0 && s.call.Products() <= tinyProblem || s.generalGoesFirst() {
 		own = append(own, s.general())
 	}
 	// Ours compile while cuDNN's are listed, which may wait for the kernels that copy their operands.

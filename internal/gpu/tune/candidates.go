@@ -8,7 +8,6 @@ import (
 
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/gpu/engine"
-	"github.com/safednn/safednn/internal/gpu/kernels/conv"
 	"github.com/safednn/safednn/internal/gpu/plan"
 	"github.com/safednn/safednn/internal/op"
 )
@@ -157,9 +156,7 @@ func (s *search) engineForms() []plan.Form {
 	return nil
 }
 
-// beatsHeuristics reports whether our general kernel is a better first plan than cuDNN's first choice. For a 3-D
-// depthwise layer that can take 60 times as long as the tuned plan.
-func beatsHeuristics(k *op.Key) bool { return conv.IsChannelwise(k) && k.Operands[op.W].Rank == 5 }
+func (s *search) generalGoesFirst() bool { return s.builder.Kernels.BeatsHeuristics(&s.call.Key) }
 
 // ladder yields the candidates in the order that needs no timing. It depends only on the key, the limit and cuDNN.
 func (s *search) ladder(yield func(candidate) bool) {
@@ -174,7 +171,7 @@ func (s *search) ladder(yield func(candidate) bool) {
 		c, ok := s.pieces()
 		return !ok || yield(c)
 	}
-	if beatsHeuristics(&s.call.Key) && !yield(s.general()) {
+	if s.generalGoesFirst() && !yield(s.general()) {
 		return
 	}
 	for _, heuristic := range []int32{driver.HeuristicsA, driver.HeuristicsFallback} {

@@ -87,7 +87,7 @@ func (s *search) nearest() (r plan.Recipe, found bool) {
 // firstPlan returns an entry that needs no timing. A neighbour's engine saves asking cuDNN's heuristics, and is
 // checked like any other.
 func (s *search) firstPlan() *entry {
-	if r, found := s.nearest(); found && !beatsHeuristics(&s.call.Key) {
+	if r, found := s.nearest(); found && !s.generalGoesFirst() {
 		borrowed := candidate{name: "a neighbouring shape's plan", build: func() (*plan.Plan, error) { return s.restore(r) }}
 		if e := s.first(slices.Values([]candidate{borrowed})); e != nil {
 			return e

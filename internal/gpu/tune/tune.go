@@ -75,8 +75,8 @@ func (s *search) timeAll() (results []*timed) {
 	untimed := s.built
 	if s.shortlisted {
 		results = s.timeEach(untimed, nil)
+		s.timeFinalists(results)
 		if settles(results) {
-			s.timeFinalists(results)
 			return results
 		}
 		s.pauser.Resume()

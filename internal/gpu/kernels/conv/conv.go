@@ -16,11 +16,21 @@ func forPass(k *op.Key) jit.Defines {
 	return jit.Defines{"T": k.Operands[op.W].DType, "PASS_" + strings.ToUpper(convPasses[k.Kind]): true}
 }
 
+// BeatsHeuristics reports whether [Lower] gives a better first plan than cuDNN's first choice. That can take 60 times as
+// long as the tuned plan for a 3-D depthwise layer, and 7 times for a network's first.
+func BeatsHeuristics(l *jit.Library, k *op.Key) bool {
+	return IsChannelwise(k) && k.Operands[op.W].Rank == 5 || isImageLayer(l, k)
+}
+
 // Lower lowers a convolution, or its check, to kernels that take every size at run time.
 func Lower(b *jit.Builder, k *op.Key) {
 	pass, outputs := convPasses[k.Kind], k.Operands[k.Kind.Output()].Len()
 	if k.Has(op.Check) {
 		check(b, k, pass, outputs)
+		return
+	}
+	if isImageLayer(b.Library, k) {
+		imageLayer(b, k)
 		return
 	}
 	if IsChannelwise(k) {
