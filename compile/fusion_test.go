@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/compile"
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/testing/testdev"
 	"github.com/safednn/safednn/nn"
@@ -65,5 +66,15 @@ func TestWhatElseIsFused(t *testing.T) {
 			h := nn.GroupNormalize(q, x, vector, nil, 2, 1e-5)
 			return nn.Add(q, nn.Mul(q, h, vector.Reshape(8, 1, 1)), net.Wide.Conv.Bias.Value().Reshape(8, 1, 1))
 		},
+	})
+}
+
+func TestAProductWithASteadyMatrixReadsATransposedCopy(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		matrix, x := tensor.NewParameter(tensor.Randn(s, tensor.Float16, 1, 12, 24)), tensor.Randn(s, tensor.Float16, 2, 5, 7, 12)
+		body := func(q cudnn.Queue, x T) T { return nn.ReLU(q, nn.MatMul(q, x, matrix.Value())) }
+		f := must(compile.New(s.Device(), "f", body))
+		requireClose(t, s, body(s, x), f.Call(s, x), "the result")
+		assert.EqualValues(t, 2*12*24, must(f.Explain(s, x)).ConstantBytes)
 	})
 }

@@ -101,7 +101,7 @@ type Options struct {
 
 // Optimize runs the passes. Afterwards the graph does not change, and any number of goroutines may read it.
 func (g *Graph) Optimize(o Options) {
-	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, splitNorms, foldIntoWeights, chooseLayouts,
+	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights, chooseLayouts,
 		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse, fuseTerms, formPrologues, writeInPlaceOfCopies,
 		separateConstants, overwriteDeadInputs, overwriteNormGradients, findLifetimes, assignStrands)
 }

@@ -36,6 +36,31 @@ func chooseLayouts(g *Graph, o Options) {
 	}
 }
 
+// untransposeProducts makes a plain convolution of a transposed one with a single tap, which is what a product with
+// a steady matrix is. Only in that form does cuDNN add a bias, and do all our kernels for tensor cores take it.
+func untransposeProducts(g *Graph, o Options) {
+	weights := map[View]View{} // the transposed copy of each
+	for _, n := range g.Nodes {
+		if !o.ChannelsLast || n.Op.Kind != op.ConvData || !n.Op.Has(op.Transposed) || !wantsChannelsLast(n) || n.Op.Groups != 1 {
+			continue
+		}
+		w, in, out := n.Operand(op.W), n.Operand(op.Y), n.Operand(op.X)
+		if !w.Value.Steady || n.Op.Window != op.Unit || !slices.Equal(in.Desc.Shape[2:], out.Desc.Shape[2:]) {
+			continue
+		}
+		d := &w.Desc
+		d.Shape[0], d.Shape[1], d.Strides[0], d.Strides[1] = d.Shape[1], d.Shape[0], d.Strides[1], d.Strides[0]
+		if weights[w].Value == nil {
+			weights[w] = g.derive(n, op.Identity, 0, temporary(d, d.DType, op.ChannelsLast), w)
+		}
+		n.Op.Kind = op.ConvForward
+		n.Op.Set(op.Transposed, false)
+		n.set(op.X, in)
+		n.set(op.W, weights[w])
+		n.set(op.Y, out)
+	}
+}
+
 // wantsChannelsLast reports whether a node is a convolution for tensor cores, which take channels eight at a time.
 func wantsChannelsLast(n *Node) bool {
 	out := n.Output().Desc
