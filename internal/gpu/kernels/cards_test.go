@@ -60,7 +60,8 @@ func (noGPU) Function(driver.Module, string, int) (driver.Function, error)      
 // tensorCoreKernels use instructions that came with sm_80.
 var tensorCoreKernels = []string{
 	"safednn_conv_mma", "safednn_conv_image", "safednn_conv_gemm", "safednn_conv_pointwise", "safednn_conv_stem", "safednn_conv_stem_packed",
-	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_matmul_mma",
+	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_conv_sweep", "safednn_conv_sweep_weight",
+	"safednn_conv_taps", "safednn_conv_taps_weight", "safednn_matmul_mma",
 }
 
 // requireFits checks a lowering against what the card's driver accepts.
@@ -85,7 +86,7 @@ func TestEveryVariantFitsEveryCard(t *testing.T) {
 	for range 600 {
 		c, multiprocessors := oneOf(r, cards...), oneOf(r, 1, 2, fewMultiprocessors, 14, 40, 132, 188)
 		l, taps := c.library(multiprocessors), oneOf(r, 1, 1, 3, 3, 5, 7)
-		channels := oneOf(r, 3, 3, 8, 64, 96, 256, 2048)
+		channels := oneOf(r, 3, 3, 8, 32, 64, 96, 256, 2048)
 		s := imageConv(oneOf(r, 1, 8, 64), channels, oneOf(r, 7, 28, 56, 224), oneOf(r, 16, 64, 256, 1024), taps, oneOf(r, 1, 1, 2))
 		s.dtype = oneOf(r, op.Float16, op.BFloat16, op.Float32)
 		if r.IntN(8) == 0 {

@@ -40,6 +40,7 @@ func convTargets() []op.Key {
 	} {
 		keys = append(keys, tf32Gradient(convShape{op.Float32, op.ChannelsLast, s[0], s[1], 1, 1}))
 	}
+	keys = append(keys, volumeLayers([]int{128, 128, 128})...)
 	return append(keys, pointwiseLayers(128, 1)...)
 }
 

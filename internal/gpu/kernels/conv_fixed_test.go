@@ -64,6 +64,17 @@ var convFamilies = []struct {
 		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 3, 4, 7}, filters: []int{16, 48, 64, 96}, batches: []int{1, 3},
 		sizes: [][]int{{11, 19}, {18, 32}, {35, 17}, {2, 17, 9}}, layouts: bothLayouts, unaligned: true,
 	}},
+	{"sweep", (*conv.Fixed).Sweep, convKinds[:2], plainConv([]int{1, 8, 16, 32, 48}, []int{1, 2, 3, 8, 16, 32}, channelsLast)},
+	{"sweep_weight", (*conv.Fixed).SweepWeight, convKinds[2:], plainConv([]int{8, 16, 24, 32}, []int{16, 32}, channelsLast)},
+	{"taps", (*conv.Fixed).Taps, convKinds[:2], plainConv([]int{1, 1, 3, 16}, []int{1, 3, 8, 16, 32}, bothLayouts)},
+	{"taps_weight", (*conv.Fixed).TapsWeight, convKinds[2:], plainConv([]int{1, 1, 3, 16}, []int{1, 3, 8, 16, 32}, bothLayouts)},
+}
+
+func plainConv(channels, filters []int, layouts []op.Layout) convDraw {
+	return convDraw{
+		dtypes: narrowTypes, groups: []int{1}, channels: channels, filters: filters, batches: []int{1, 2},
+		sizes: [][]int{{19, 35}, {5, 9, 17}, {9, 16, 16}, {3, 21, 12}}, layouts: layouts, unaligned: true, plain: true,
+	}
 }
 
 var thinConv = convDraw{
@@ -73,16 +84,16 @@ var thinConv = convDraw{
 
 // offered returns a family's variants for a GPU of some size. A small one makes small problems loop like large ones.
 func offered(k *op.Key, multiprocessors int, l *Library, offer func(*conv.Fixed) []jit.Variant) []jit.Variant {
-	sized := &jit.Library{Info: driver.Info{Capability: 90, Multiprocessors: multiprocessors, SharedMemory: 99 << 10}}
-	c := conv.NewFixed(sized, k)
+	builds := new(jit.Library)
+	if l != nil {
+		builds = l.Library
+	}
+	c := conv.NewFixed(builds, k)
 	if c == nil {
 		return nil
 	}
-	variants := offer(c)
-	if l != nil {
-		c.Library = l.Library // which builds them
-	}
-	return variants
+	c.Info = driver.Info{Capability: 90, Multiprocessors: multiprocessors, SharedMemory: 99 << 10}
+	return offer(c)
 }
 
 // checkVariant compares one variant with the CPU, and with a second run of itself. A case with an epilogue
@@ -90,7 +101,8 @@ func offered(k *op.Key, multiprocessors int, l *Library, offer func(*conv.Fixed)
 func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) jit.Variant) {
 	c.lower = func(l *Library, k *op.Key) (jit.Lowered, error) {
 		v := variant(l)
-		if l.Info.Capability < 80 && slices.Contains([]string{"mma", "gemm", "pointwise", "stem", "tf32"}, strings.Fields(v.Name)[0]) {
+		tensorCores := []string{"mma", "gemm", "pointwise", "stem", "tf32", "sweep", "taps", "spread"}
+		if l.Info.Capability < 80 && slices.Contains(tensorCores, strings.Fields(v.Name)[0]) {
 			return l.Lower(k)
 		}
 		return v.Build()
@@ -230,7 +242,6 @@ func tf32Gradient(s convShape) op.Key {
 	return k
 }
 
-// The inputs are the float32 values just below those of TF32, so rounding costs no accuracy and truncating would show.
 func TestConvTF32Weight(t *testing.T) {
 	r := rand.New(rand.NewPCG(5, 1))
 	draws := convDraw{
@@ -238,16 +249,7 @@ func TestConvTF32Weight(t *testing.T) {
 		sizes: [][]int{{6, 1}, {7, 7}, {17, 9}, {8, 35}, {2, 9, 5}}, layouts: append(slices.Repeat(channelsLast, 5), op.ChannelsFirst), unaligned: true,
 	}
 	for done := 0; done < 14; {
-		c, multiprocessors := draws.draw(r, op.ConvWeight), oneOf(r, 1, 4, 132)
-		c.key.Set(op.TF32, true)
-		c.prepare = func(f *fixture) {
-			for _, s := range []op.Slot{op.X, op.Y} {
-				values := f.values(s)
-				f.set(s, func(i int) float64 {
-					return float64(math.Float32frombits(math.Float32bits(float32(values[i]))&^0x1fff - 1))
-				})
-			}
-		}
+		c, multiprocessors := allowTF32(draws.draw(r, op.ConvWeight)), oneOf(r, 1, 4, 132)
 		if n := len(offered(&c.key, multiprocessors, nil, (*conv.Fixed).TF32Weight)); n > 0 {
 			i := r.IntN(n)
 			checkVariant(t, fmt.Sprint(done), c, func(l *Library) jit.Variant { return offered(&c.key, multiprocessors, l, (*conv.Fixed).TF32Weight)[i] })

@@ -54,6 +54,7 @@ type convDraw struct {
 	sizes                     [][]int // of Y's spatial axes
 	layouts                   []op.Layout
 	unaligned, oneTap         bool
+	plain                     bool // with no stride or dilation, mostly three taps, and TF32
 }
 
 func oneOf[T any](r *rand.Rand, values ...T) T { return values[r.IntN(len(values))] }
@@ -69,6 +70,9 @@ func (d *convDraw) draw(r *rand.Rand, kind op.Kind) testCase {
 		taps, stride, dilation, pad := oneOf(r, 1, 2, 3, 3, 5), oneOf(r, 1, 1, 1, 2, 3), oneOf(r, 1, 1, 2), oneOf(r, 0, 1, 1, 2, 6)
 		if d.oneTap {
 			taps = 1
+		}
+		if d.plain {
+			taps, stride, dilation = min(taps, 3), 1, 1
 		}
 		k.Kernel[axis], k.Stride[axis], k.Dilation[axis], k.Pad[axis], k.PadEnd[axis] = taps, stride, dilation, pad, pad
 		x = append(x, max((size-1)*stride+(taps-1)*dilation+1-2*pad+oneOf(r, 0, 0, 0, -2, 1, 4), 2))
@@ -100,7 +104,25 @@ func (d *convDraw) draw(r *rand.Rand, kind op.Kind) testCase {
 	if kind != op.ConvWeight && !k.Has(op.Accumulate) {
 		k.Fn = oneOf(r, op.Identity, op.ReLU)
 	}
+	if d.plain && dtype == op.Float32 {
+		return allowTF32(testCase{key: k, same: same})
+	}
 	return testCase{key: k, same: same}
+}
+
+// allowTF32 gives a case the float32 values just below those of TF32, so rounding costs no accuracy and truncating would show.
+func allowTF32(c testCase) testCase {
+	c.key.Set(op.TF32, true)
+	c.prepare = func(f *fixture) {
+		for _, s := range []op.Slot{op.X, op.W, op.Y} {
+			if values := f.values(s); s != f.key.Kind.Output() {
+				f.set(s, func(i int) float64 {
+					return float64(math.Float32frombits(math.Float32bits(float32(values[i]))&^0x1fff - 1))
+				})
+			}
+		}
+	}
+	return c
 }
 
 var (

@@ -26,6 +26,7 @@ const (
 // A data gradient with stride 1 is the forward pass of the mirrored and transposed filter.
 type Fixed struct {
 	*jit.Library
+	Info            driver.Info // of the GPU that the variants are sized for, which tests may change
 	key             op.Key
 	in, filter, out op.Desc // with three spatial axes; filter is that of one group, and its strides may be negative
 	inSlot, outSlot op.Slot
@@ -39,7 +40,7 @@ func Specialized(l *jit.Library, k *op.Key) []jit.Variant {
 	if c := NewFixed(l, k); c != nil {
 		return c.Variants()
 	}
-	return nil
+	return Spread(l, k)
 }
 
 // Variants lists the best few that any family offers. Without an epilogue, a tiled matrix product is left to cuDNN.
@@ -52,13 +53,13 @@ func (c *Fixed) Variants() []jit.Variant {
 		if c.mayOverhangUnreadInputs() {
 			return nil
 		}
-		return best(c.StemWeight(), c.TF32Weight(), c.ThinWeight())
+		return best(c.SweepWeight(), c.TapsWeight(), c.StemWeight(), c.TF32Weight(), c.ThinWeight())
 	}
 	if c.key.HasPrologue() { // the other families can only follow it
 		return nil
 	}
 	if c.key.PreparesInput() { // these take gaps in their input
-		return slices.Concat(best(c.MMA()), best(c.Gemm()))
+		return slices.Concat(best(c.Sweep(), c.MMA()), best(c.Gemm()))
 	}
 	// Each variant costs a compilation, so none is listed where it has not been seen to win.
 	const tinyForTiles = 1 << 24 // products
@@ -66,7 +67,7 @@ func (c *Fixed) Variants() []jit.Variant {
 	if len(dot) > 0 && c.positions() == 1 {
 		return dot
 	}
-	variants := best(dot, c.PackedStem(), c.Stem(), c.MMA(), c.Pointwise(), c.Depthwise(), c.Thin())
+	variants := best(dot, c.Sweep(), c.PackedStem(), c.Taps(), c.Stem(), c.MMA(), c.Pointwise(), c.Depthwise(), c.Thin())
 	if c.key.Epilogue.Present() && (len(variants) == 0 || c.key.Products() > tinyForTiles) {
 		variants = append(variants, best(c.Gemm())...)
 	}
@@ -104,20 +105,35 @@ func NewFixed(l *jit.Library, k *op.Key) *Fixed {
 			return nil
 		}
 	}
-	c := &Fixed{Library: l, key: *k, in: x, filter: w, out: y, inSlot: op.X, outSlot: op.Y, pad: k.Pad}
+	c := &Fixed{Library: l, Info: l.Info, key: *k, in: x, filter: w, out: y, inSlot: op.X, outSlot: op.Y, pad: k.Pad}
 	f := &c.filter
 	f.Shape[0] /= k.Groups
 	c.groupStep = f.Shape[0] * f.Strides[0]
 	if k.Kind == op.ConvData {
-		c.in, c.out, c.inSlot, c.outSlot = y, x, op.Y, op.X
-		f.Shape[0], f.Shape[1], f.Strides[0], f.Strides[1] = f.Shape[1], f.Shape[0], f.Strides[1], f.Strides[0]
-		for i, taps := range f.Shape[2:5] {
-			c.pad[i] = (taps-1)*k.Dilation[i] - k.Pad[i]
-			c.filterStart += (taps - 1) * f.Strides[2+i]
-			f.Strides[2+i] *= -1
-		}
+		return c.transposed()
 	}
 	return c
+}
+
+// exchanged returns the convolution with its sides exchanged, and its filter transposed.
+func (c *Fixed) exchanged() *Fixed {
+	t := *c
+	f := &t.filter
+	t.in, t.out, t.inSlot, t.outSlot = c.out, c.in, c.outSlot, c.inSlot
+	f.Shape[0], f.Shape[1], f.Strides[0], f.Strides[1] = f.Shape[1], f.Shape[0], f.Strides[1], f.Strides[0]
+	return &t
+}
+
+// transposed returns the convolution with stride 1 from out to in, whose filter is also mirrored.
+func (c *Fixed) transposed() *Fixed {
+	t := c.exchanged()
+	f := &t.filter
+	for i, taps := range f.Shape[2:5] {
+		t.pad[i] = (taps-1)*c.key.Dilation[i] - c.pad[i]
+		t.filterStart += (taps - 1) * f.Strides[2+i]
+		f.Strides[2+i] *= -1
+	}
+	return t
 }
 
 func (c *Fixed) positions() int { return c.out.Len() / c.out.Shape[1] }

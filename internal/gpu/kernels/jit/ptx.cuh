@@ -101,7 +101,11 @@ __device__ __forceinline__ void mma_16x8x16(float (&c)[4], unsigned a0, unsigned
 // float_to_tf32 rounds an operand of mma_16x8x8, which would otherwise truncate it. It needs sm_80.
 __device__ __forceinline__ unsigned float_to_tf32(float f) {
   unsigned bits;
+#if ARCH >= 900  // one instruction, where the other form takes two
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(f));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(f));
+#endif
   return bits;
 }
 
