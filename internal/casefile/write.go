@@ -13,6 +13,9 @@ func Of(o *op.Op, plan string) string {
 	if !o.Kind.IsConv() && o.Kind != op.BatchNorm || o.Has(op.Check) {
 		return ""
 	}
+	if o.FinishesNorm() {
+		o = &op.Op{Key: o.AfterNorm(), Args: o.Args}
+	}
 	seen, ok := asCallerSees(o)
 	if !ok {
 		return ""

@@ -44,7 +44,7 @@ func checkConv(o *op.Op) {
 		return
 	}
 	x, w, y := volume(o, op.X), volume(o, op.W), volume(o, op.Y)
-	bias, residual := operand(o, op.Bias), volume(o, op.Residual)
+	bias, residual, signs := operand(o, op.Bias), volume(o, op.Residual), operand(o, op.Signs)
 	inPer, outPer := w.Shape[1], w.Shape[0]/o.Groups
 	// meet returns the offset in X of what Y at p meets at a tap.
 	meet := func(sample, channel int, p, tap [3]int) (int, bool) {
@@ -89,6 +89,9 @@ func checkConv(o *op.Op) {
 			}
 			t.add(bias.get(minor))
 			t.add(residual.get(residual.offset(major, at) + minor*residual.Strides[1]))
+			if signs.present() && sign(signs, out.logical(position, allAxes)) == 0 {
+				t.sum = 0
+			}
 			samples[i] = t.sample(position, out.get(out.logical(position, allAxes)), o.Fn)
 		}
 	})
@@ -152,6 +155,9 @@ func (n *norm) sampleSums(samples []op.Sample, channel int) {
 			dBias.add(g)
 		}
 	}
+	if n.HasSums() {
+		dWeight.sum, dBias.sum = c.dWeight, c.dBias
+	}
 	record(0, op.DW, dWeight)
 	record(1, op.DBias, dBias)
 }
@@ -165,16 +171,21 @@ func (n *norm) sampleValue(c *cell, position int) op.Sample {
 	x := value(op.X)
 	// The mean is rounded before it is subtracted, so errors grow with it and not only with the difference.
 	size := math.Hypot(x, c.mean) * c.invStd
+	scaled := scalingOf(n.Op).apply
+	channel := position / (n.x.Len() / (n.x.Shape[0] * n.x.Shape[1])) % n.x.Shape[1]
 	if !n.Has(op.Gradient) {
 		t := tally{c.forward(x), size*c.weight*size*c.weight + c.bias*c.bias}
-		t.add(value(op.Residual))
+		if n.Has(op.Deferred) {
+			return t.sample(position, scaled(x, channel), op.Identity)
+		}
+		t.add(scaled(value(op.Residual), channel))
 		y := value(op.Y)
 		if signs := operand(n.Op, op.Signs); signs.present() && (sign(signs, n.x.logical(position, allAxes)) == 1) != (y > 0) {
 			y = math.NaN()
 		}
 		return t.sample(position, y, n.Fn)
 	}
-	if !n.Operands[op.DX].Present() {
+	if !n.Operands[op.DX].Present() && !n.Has(op.Deferred) {
 		return op.Sample{}
 	}
 	dy := value(op.DY)
@@ -182,5 +193,9 @@ func (n *norm) sampleValue(c *cell, position int) op.Sample {
 		dy = choose(y > 0, dy, 0)
 	}
 	scale := math.Hypot(dy*c.weight, math.Hypot(c.offset, c.slope*size)) * c.invStd
-	return op.Sample{Position: float64(position), Got: value(op.DX), Want: c.backward(x, dy, n.live), Scale: scale}
+	got := value(op.DX)
+	if n.Has(op.Deferred) {
+		got = scaled(dy, channel) + scaled(x, len(n.cells)+channel)
+	}
+	return op.Sample{Position: float64(position), Got: got, Want: c.backward(x, dy, n.live), Scale: scale}
 }

@@ -40,8 +40,14 @@ func execute(o *op.Op, bad *op.BadData, tag int64, s *scratch) {
 			return
 		case o.Has(op.Check):
 			checkConv(bare)
-		default:
+			if o.FinishesNorm() {
+				checkFinished(o)
+			}
+		case !o.Has(op.OnlySums | op.OnlyNorm):
 			convolve(bare)
+		}
+		if o.HasSums() && !o.Has(op.Check|op.OnlyNorm) {
+			sumOutput(o)
 		}
 		runtime.KeepAlive(s)
 	case op.BatchNorm, op.GroupNorm:

@@ -129,6 +129,9 @@ func applyEpilogue(o *op.Op) {
 
 // bareConv runs a convolution's prologue into scratch, and returns what comes between that and the epilogue.
 func bareConv(o *op.Op, s *scratch) (_ *op.Op, ok bool) {
+	if o.FinishesNorm() {
+		return finishNorm(o), true
+	}
 	if !o.HasPrologue() && !o.Operands[op.Own].Present() {
 		return o, true
 	}

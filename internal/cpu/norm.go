@@ -42,6 +42,11 @@ type cell struct {
 func (c *cell) normalize(x float64) float64 { return (x - c.mean) * c.invStd }
 func (c *cell) forward(x float64) float64   { return c.normalize(x)*c.weight + c.bias }
 
+// take gives the cell the statistics of a set of values.
+func (c *cell) take(m moments, epsilon float64) {
+	c.moments, c.invStd = m, 1/math.Sqrt(m.squares/m.count+epsilon)
+}
+
 // norm is a batch norm or a group norm.
 type norm struct {
 	*op.Op
@@ -91,11 +96,13 @@ func newNorm(o *op.Op, s *scratch) *norm {
 		for i := range n.cells {
 			n.cells[i].mean, n.cells[i].invStd = mean.get(i), 1/math.Sqrt(variance.get(i)+o.Scalars[0])
 		}
-	case o.Has(op.Gradient) && !o.Has(op.Check):
+	case o.Has(op.Gradient) && (!o.Has(op.Check) || o.HasSums()):
 		mean, invStd := operand(o, op.Mean), operand(o, op.InvStd)
 		for i := range n.cells {
 			n.cells[i].mean, n.cells[i].invStd = mean.get(i/n.group), invStd.get(i/n.group)
 		}
+	case o.HasSums():
+		n.measureFromSums()
 	default:
 		n.measure()
 	}
@@ -118,7 +125,7 @@ func (n *norm) measure() {
 			all.merge(group[i].moments)
 		}
 		for i := range group {
-			group[i].moments, group[i].invStd = all, 1/math.Sqrt(all.squares/all.count+n.Scalars[0])
+			group[i].take(all, n.Scalars[0])
 		}
 	}
 }
@@ -131,6 +138,13 @@ func normalize(o *op.Op, s *scratch) (refused *op.BadData) {
 	if n.live {
 		refused = n.saveStatistics()
 	}
+	scaled := scalingOf(o)
+	if o.Has(op.Deferred) {
+		for i, c := range n.cells {
+			scaled.put(i, c.invStd*c.weight, c.mean, c.bias)
+		}
+		return refused
+	}
 	eachRow(func(r *row, buf *buffers) {
 		values, cells := load(buf[0][:], r[1]), n.cells
 		at, step := r[2].at, r[2].step
@@ -139,7 +153,7 @@ func normalize(o *op.Op, s *scratch) (refused *op.BadData) {
 		}
 		if r[3].present() {
 			for i, v := range load(buf[1][:], r[3]) {
-				values[i] += v
+				values[i] += scaled.apply(v, at+i*step)
 			}
 		}
 		activate(o.Fn, values)
@@ -206,6 +220,11 @@ func (n *norm) inputs(r *row, buf *buffers) (x, dy []float64) {
 func (n *norm) sumGradients() {
 	eachSlice(n.within, func(at offsets, rows iter.Seq[*row], buf *buffers) {
 		c := &n.cells[at[1]]
+		if n.HasSums() {
+			plain, weighted := n.givenSums(at[1])
+			c.dBias, c.dWeight = plain, (weighted-c.mean*plain)*c.invStd
+			return
+		}
 		for r := range rows {
 			x, dy := n.inputs(r, buf)
 			var dBias, dWeight float64
@@ -253,6 +272,9 @@ func normalizeGradient(o *op.Op, s *scratch) {
 		}
 		dw.put(channel, dWeight, o.Has(op.AccumulateDW))
 		db.put(channel, dBias, o.Has(op.AccumulateDB))
+	}
+	if o.Has(op.Deferred) {
+		n.deferGradient()
 	}
 	dx, dResidual := operand(o, op.DX), operand(o, op.DResidual)
 	if !dx.present() && !dResidual.present() {

@@ -98,6 +98,7 @@ type slider struct {
 	*op.Op
 	reachOf    func(o *op.Op, axis, i, in, out int) reach
 	x, in, out *tensor // in and out are X and Y, or their gradients
+	marks      *tensor
 
 	inputs, sums []float64 // a plane of X if it is read, and of DX if that is written
 	box          box
@@ -108,7 +109,7 @@ type slider struct {
 
 // slide runs a Pool or a Resample, one plane (a channel of a sample) at a time.
 func slide(o *op.Op, s *scratch, reachOf func(o *op.Op, axis, i, in, out int) reach) {
-	shared := slider{Op: o, reachOf: reachOf, x: volume(o, op.X), in: volume(o, op.X), out: volume(o, op.Y)}
+	shared := slider{Op: o, reachOf: reachOf, x: volume(o, op.X), in: volume(o, op.X), out: volume(o, op.Y), marks: volume(o, op.Index)}
 	result := shared.out
 	if o.Has(op.Gradient) {
 		shared.in, shared.out = volume(o, op.DX), volume(o, op.DY)
@@ -123,7 +124,7 @@ func slide(o *op.Op, s *scratch, reachOf func(o *op.Op, axis, i, in, out int) re
 	if o.Has(op.Gradient) {
 		inputs, sums = 0, inPoints
 	}
-	if o.Fn == op.Max {
+	if o.Fn == op.Max && shared.x.present() {
 		inputs = inPoints
 	}
 	workers := min(workersFor(planes, inPoints+outPoints), s.workers(8*(inputs+sums)))
@@ -145,12 +146,15 @@ func (w *slider) computePlane(plane int) {
 	whole, gradient := box{size: w.in.spatial()}, w.Has(op.Gradient)
 	if len(w.inputs) > 0 {
 		w.x.loadBox(plane, whole, w.inputs)
+		w.scaleInputs(plane % w.x.Shape[1])
 	}
 	clear(w.sums)
 	for b := range boxes(w.out.spatial()) {
 		w.moveTo(b)
 		outputs := w.outputs[:product(b.size)]
 		switch d, h, x := &w.reaches[0][0], &w.reaches[1][0], &w.reaches[2][0]; {
+		case gradient && w.marks.present():
+			w.loadMarks(plane, outputs)
 		case w.Fn == op.Max:
 			maxima(&w.reaches, w.inputs, outputs, w.from)
 		case gradient:
@@ -161,6 +165,7 @@ func (w *slider) computePlane(plane int) {
 		}
 		if !gradient {
 			w.out.storeBox(plane, b, outputs)
+			w.storeMarks(plane, outputs)
 			continue
 		}
 		w.out.loadBox(plane, b, outputs)

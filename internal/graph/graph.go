@@ -103,7 +103,7 @@ type Options struct {
 func (g *Graph) Optimize(o Options) {
 	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights, chooseLayouts,
 		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse, fuseTerms, formPrologues, writeInPlaceOfCopies,
-		separateConstants, overwriteDeadInputs, overwriteNormGradients, findLifetimes, assignStrands)
+		separateConstants, overwriteDeadInputs, overwriteNormGradients, shortenTrainingNorms, findLifetimes, assignStrands)
 }
 
 func (g *Graph) run(o Options, passes ...func(*Graph, Options)) {

@@ -111,6 +111,19 @@ func (g *Graph) joinMaskAndNorm(mask *Node) {
 	g.mergeInto(mask, norm, fused)
 }
 
+// unchanged reports whether no node between two others writes to a view, which may be empty.
+func (g *Graph) unchanged(v View, first, second *Node) bool {
+	return v.Value == nil || !g.accessedBetween(&v, op.Write, first.position, second.position)
+}
+
+// sameNorm reports whether a backward norm of training sees the input, weight and statistics of a forward one.
+func (g *Graph) sameNorm(forward, backward *Node) bool {
+	return backward.Op.Has(op.Training) && forward.Op.Has(op.Training) && !slices.ContainsFunc([]op.Slot{op.X, op.W, op.Mean, op.InvStd}, func(s op.Slot) bool {
+		before, after := forward.Operand(s), backward.Operand(s)
+		return !before.same(&after) || !g.unchanged(before, forward, backward) || before.Value == forward.Output().Value
+	})
+}
+
 // shrinkMask spares a backward norm from reading the forward one's whole result, only for its signs. Without a residual it
 // computes them again, and with one the forward norm stores them as bits.
 func (g *Graph) shrinkMask(backward *Node) {
@@ -119,20 +132,14 @@ func (g *Graph) shrinkMask(backward *Node) {
 		return
 	}
 	forward := y.Value.users[0]
-	unchanged := func(v View) bool {
-		return v.Value == nil || !g.accessedBetween(&v, op.Write, forward.position, backward.position)
-	}
+	unchanged := func(v View) bool { return g.unchanged(v, forward, backward) }
 	result, bias := forward.Operand(op.Y), forward.Operand(op.Bias)
 	if !isNorm(forward, false) || forward.Op.Fn != op.ReLU || !result.same(&y) || !unchanged(y) || !unchanged(bias) {
 		return
 	}
-	sameNorm := backward.Op.Has(op.Training) && forward.Op.Has(op.Training) && !slices.ContainsFunc([]op.Slot{op.X, op.W, op.Mean, op.InvStd}, func(s op.Slot) bool {
-		before, after := forward.Operand(s), backward.Operand(s)
-		return !before.same(&after) || !unchanged(before) || before.Value == y.Value
-	})
 	key, input := forward.Key(), forward.Operand(op.X)
 	switch {
-	case sameNorm && forward.Operand(op.Residual).Value == nil && backward.Operand(op.DResidual).Value == nil:
+	case g.sameNorm(forward, backward) && forward.Operand(op.Residual).Value == nil && backward.Operand(op.DResidual).Value == nil:
 	case key.CanSaveSigns() && forward.Operand(op.Signs).Value == nil && y.Desc.Align == op.MaxAlign && op.SameView(&input.Desc, &y.Desc) && op.SameView(&x.Desc, &y.Desc):
 		signs := Whole(NewValue(Temporary, op.Dense(op.Uint8, op.ChannelsFirst, y.Desc.Len()/8)))
 		forward.set(op.Signs, signs)

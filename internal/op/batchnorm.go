@@ -117,12 +117,10 @@ func (k *Key) checkNormShapes() *errs.Error {
 	return nil
 }
 
-// CanSaveSigns reports whether a forward pass can write Signs, given a Y that is like X.
+// CanSaveSigns reports whether a forward pass with a residual can write Signs, given a Y that is like X.
 // Each byte must come from one aligned vector.
 func (k *Key) CanSaveSigns() bool {
-	x, residual := &k.Operands[X], &k.Operands[Residual]
-	vectors := func(d *Desc) bool { return d.Present() && d.Is(ChannelsLast) && d.Align == MaxAlign }
-	return k.Fn == ReLU && vectors(x) && vectors(residual) && x.DType.Size()*8 == MaxAlign && x.Shape[1]%8 == 0 && x.Len() > 0
+	return k.Fn == ReLU && k.Operands[X].HasHalfVectors() && k.Operands[Residual].HasHalfVectors()
 }
 
 // WrongChannels is the error for an input to a batch norm that does not have the channels that who wants.

@@ -12,7 +12,8 @@ var roles = [Slots]string{
 	X: "input", W: "weight", Y: "output", Bias: "bias", Residual: "residual",
 	DX: "dx", DW: "dweight", DY: "dy", DBias: "dbias", DResidual: "dresidual",
 	RunningMean: "running mean", RunningVar: "running variance", Mean: "saved mean", InvStd: "saved invstd",
-	Index: "indices", State: "state", Signs: "saved signs",
+	Index: "indices", State: "state", Signs: "saved signs", Sums: "sums", Factor: "factor of the sums",
+	Term: "norm's second input", Finished: "norm's result", FinishedSigns: "signs of the norm's result",
 	Scale: "input's scale", Shift: "input's shift", Own: "output before the epilogue",
 }
 

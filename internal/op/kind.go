@@ -61,7 +61,13 @@ const (
 	// DX or DResidual may be the same view as DY.
 	//
 	// Signs can stand in for Y there, at a sixteenth of its size. It is dense uint8, and bit i%8 of byte i/8 is set where
-	// the element at offset i in X's layout has Y > 0. A forward pass writes it, if [Key.CanSaveSigns].
+	// the element at offset i in X's layout has Y > 0. A forward pass can write it
+	// if each of its large operands [Desc.HasHalfVectors].
+	//
+	// In training a convolution may supply Sums: see [Key.HasSums]. With Deferred there is no Y, Residual or ReLU. It
+	// writes Scale and Shift instead, dense float32 [C], so that X*Scale + Shift is the result. A Pool can read those with
+	// X, and a norm in training with its Residual. That tensor [Desc.HasHalfVectors]. In a backward pass
+	// they take the place of DX, and have a row for DY and one for X. A convolution can read either: see [Key.FinishesNorm].
 	BatchNorm
 
 	// GroupNorm normalizes X over each sample's Groups groups of channels, then applies the optional W and Bias.
@@ -78,6 +84,10 @@ const (
 	// Pool computes Y from X ([N C] and one to three spatial axes, one float dtype, any strides) as PyTorch does;
 	// Fn is Max or Average. Y's shape already reflects ceil_mode. It reads Window (Pad equals PadEnd), Adaptive and
 	// CountPadding. With Gradient it writes DX from DY, and for Max reads X; the first maximum takes the gradient.
+	//
+	// A Max that [Key.HasSmallWindows] may write Index, uint8 of Y's shape: which tap of its window, in row-major order,
+	// each maximum is. The gradient then reads that in place of X. With Index it may also have a deferred norm's Scale and
+	// Shift, and then pools X*Scale + Shift, with Rectified its ReLU, rounded to X's dtype.
 	Pool
 
 	// Resample computes Y from X (as in Pool) with one of the resampling Fns. Nearest and Linear are PyTorch's

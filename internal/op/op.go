@@ -34,6 +34,11 @@ const (
 	Index
 	State
 	Signs
+	Sums // of each channel: see [Key.HasSums]
+	Factor
+	Term // of a norm's last step: see [Key.FinishesNorm]
+	Finished
+	FinishedSigns
 	Scale // of a prologue: see [Key.HasPrologue]
 	Shift
 	Own   // gets a convolution's own result, before its [Epilogue]
@@ -84,6 +89,9 @@ const (
 	WideGrads                       // an update's gradients have the dtype Accumulator(ItemType)
 	Beside                          // in a graph, later work need not wait for this External, until one with Rejoins
 	Rejoins                         // in a graph, this External waits for those with Beside
+	Deferred                        // a batch norm leaves its result to the reader
+	OnlyNorm                        // a convolution only finishes its norm
+	OnlySums                        // a convolution has stored its result, and what its Sums add is left
 	Rectified                       // a prologue ends with a ReLU
 )
 

@@ -5,7 +5,9 @@ package op
 //
 // Shift is optional. Both have X's shape, and its dtype or the Accumulator. They vary only along the batch and the channels,
 // and their channels lie side by side. X may then have any strides, and there is one group.
-func (k *Key) HasPrologue() bool { return k.Operands[Scale].Present() }
+func (k *Key) HasPrologue() bool {
+	return k.Kind == ConvForward && k.Operands[Scale].Present() && !k.FinishesNorm()
+}
 
 // PreparesInput reports whether a convolution has a prologue, or gaps in X. Closing those counts as one, too.
 func (k *Key) PreparesInput() bool {
@@ -51,7 +53,9 @@ func (k *Key) PrologueAsMap() Key {
 func (k *Key) prologueProblem() string {
 	x := &k.Operands[X]
 	switch {
-	case !k.HasPrologue() && (k.Operands[Shift].Present() || k.Has(Rectified)):
+	case !k.Kind.IsConv() || k.FinishesNorm(): // its shape rule covers these operands
+		return ""
+	case !k.HasPrologue() && (k.Operands[Scale].Present() || k.Operands[Shift].Present() || k.Has(Rectified)):
 		return "a prologue needs a scale"
 	case k.HasPrologue() && k.Groups != 1:
 		return "a prologue needs a single group"

@@ -42,6 +42,7 @@ type operation struct {
 
 	forward  signature
 	training signature // in place of forward with the flag Training, if it differs
+	deferred signature // likewise, with the flag Deferred
 	gradient signature // with the flag Gradient: what the backward pass needs of the forward one, and what it gives
 
 	// shapes is the rule for the operands' shapes, beyond which of them must be present.
@@ -150,6 +151,8 @@ func (k *Key) signature() *signature {
 	switch row := k.Kind.row(); {
 	case k.Has(Gradient):
 		return &row.gradient
+	case k.Has(Deferred):
+		return &row.deferred
 	case k.Has(Training) && row.training[X].access != 0:
 		return &row.training
 	default:

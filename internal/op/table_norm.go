@@ -17,15 +17,21 @@ var batchNormRow = operation{
 		X: reads(DenseEither), W: readsVector, Bias: readsVector, Residual: reads(DenseEither).orAbsent(),
 		RunningMean: updates(RowMajor).orAbsent(), RunningVar: updates(RowMajor).orAbsent(), State: updates(RowMajor).orAbsent(),
 		Y: writes(DenseEither), Signs: writesVector, Mean: writesVector, InvStd: writesVector,
+		Sums: readsVector, Scale: readsVector, Shift: readsVector,
+	},
+	deferred: signature{
+		X: reads(DenseEither), W: readsVector, Bias: readsVector, Sums: readsVector,
+		RunningMean: updates(RowMajor).orAbsent(), RunningVar: updates(RowMajor).orAbsent(), State: updates(RowMajor).orAbsent(),
+		Scale: writes(RowMajor), Shift: writes(RowMajor), Mean: writesVector, InvStd: writesVector,
 	},
 	gradient: signature{
 		X: reads(DenseEither), DY: reads(DenseEither), W: readsVector, Bias: readsVector,
-		Y: reads(DenseEither).orAbsent(), Signs: readsVector,
+		Y: reads(DenseEither).orAbsent(), Signs: readsVector, Sums: readsVector,
 		Mean: readsVector, InvStd: readsVector, RunningMean: readsVector, RunningVar: readsVector,
 		DX: writes(DenseEither).orAbsent().addsWith(Accumulate), DResidual: writes(DenseEither).orAbsent(),
-		DW: writesVector.addsWith(AccumulateDW), DBias: writesVector.addsWith(AccumulateDB),
+		DW: writesVector.addsWith(AccumulateDW), DBias: writesVector.addsWith(AccumulateDB), Scale: writesVector, Shift: writesVector,
 	},
-	shapes: func(k *Key) bool { return normShapes(k) && k.sized(k.Operands[X].Shape[1], Mean, InvStd) },
+	shapes: batchNormShapes,
 	inPlace: func(out, in Slot) bool {
 		return out == Y && (in == X || in == Residual) || (out == DX || out == DResidual) && in == DY
 	},
@@ -52,6 +58,24 @@ var groupNormRow = operation{
 		return normShapes(k) && (x.Len() == 0 || k.sized(x.Shape[0]*k.Groups, Mean, InvStd))
 	},
 	epilogue: true,
+}
+
+func batchNormShapes(k *Key) bool {
+	x, has := &k.Operands[X], func(s Slot) bool { return k.Operands[s].Present() }
+	scaled, rows := &k.Operands[Residual], 1
+	if k.Has(Deferred) {
+		scaled = x
+	}
+	plainGradient := k.Fn == Identity && !has(DResidual) && has(DX) != k.Has(Deferred)
+	if k.Has(Gradient) && k.Has(Deferred) {
+		rows = 2
+		if !plainGradient || !has(Scale) || k.Has(Accumulate) || !k.Has(Training) {
+			return false
+		}
+	}
+	takesSums := k.Has(Training) && !k.Has(Cumulative) && (!k.Has(Gradient) || plainGradient)
+	return normShapes(k) && k.sized(x.Shape[1], Mean, InvStd) && k.sumsFit(x) && (takesSums || !k.HasSums()) &&
+		k.scalingFits(scaled, rows) && !k.Has(Rectified)
 }
 
 func normShapes(k *Key) bool {

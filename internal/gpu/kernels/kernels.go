@@ -63,7 +63,7 @@ func lower(b *jit.Builder, k *op.Key) {
 	}
 	switch k.Kind {
 	case op.ConvForward, op.ConvData, op.ConvWeight:
-		conv.Lower(b, k)
+		lowerConv(b, k)
 	case op.BatchNorm:
 		norm.Batch(b, k)
 	case op.GroupNorm:
@@ -113,6 +113,33 @@ func lower(b *jit.Builder, k *op.Key) {
 	}
 }
 
+// lowerConv lowers a convolution with the steps of batch norms before and after it, or one of those alone.
+func lowerConv(b *jit.Builder, k *op.Key) {
+	switch {
+	case k.Has(op.OnlyNorm):
+		norm.Finish(b, k)
+	case k.Has(op.OnlySums):
+		norm.SumOutput(b, k)
+	case k.Has(op.Check):
+		conv.Lower(b, k)
+	default:
+		afterNorm(b, k, func() { conv.Lower(b, new(k.AfterNorm())) })
+		if k.HasSums() {
+			norm.SumOutput(b, k)
+		}
+	}
+}
+
+// afterNorm finishes a convolution's norm, if it has one, and gives that result to the steps that rest adds.
+func afterNorm(b *jit.Builder, k *op.Key, rest func()) {
+	input := map[op.Slot]driver.Arg{}
+	if k.FinishesNorm() {
+		norm.Finish(b, k)
+		input[k.Kind.Input()] = jit.Operand(op.Finished)
+	}
+	b.Redirect(input, rest)
+}
+
 // appliesEpilogue reports whether an operation's own kernel does. Otherwise a second one follows it.
 func appliesEpilogue(k *op.Key) bool {
 	if y := &k.Operands[op.Y]; k.Kind == op.LayerNorm {
@@ -137,7 +164,53 @@ func (l *Library) Specialized(k *op.Key) []jit.Variant {
 			}
 		}
 	}
+	if k.FinishesNorm() {
+		for _, v := range conv.Specialized(l.Library, new(k.AfterNorm())) {
+			variants = append(variants, l.normApart(*k, v))
+		}
+	}
+	for i := 0; i < len(variants) && k.HasSums(); i++ {
+		variants[i] = l.withSums(*k, variants[i])
+	}
 	return variants
+}
+
+// normApart returns the variant that finishes a convolution's norm, and then runs a variant for the rest.
+func (l *Library) normApart(k op.Key, rest jit.Variant) jit.Variant {
+	name := rest.Name + ", norm apart"
+	return jit.Variant{Name: name, Build: func() (jit.Lowered, error) {
+		lowered, err := rest.Build()
+		if err != nil {
+			return lowered, err
+		}
+		return l.around(name, lowered, func(b *jit.Builder) { afterNorm(b, &k, func() { b.Append(lowered) }) })
+	}}
+}
+
+// withSums follows a variant with a pass for the convolution's sums, unless its own kernel gives them.
+func (l *Library) withSums(k op.Key, v jit.Variant) jit.Variant {
+	return jit.Variant{Name: v.Name, Build: func() (jit.Lowered, error) {
+		lowered, err := v.Build()
+		if err != nil || norm.GivesSums(lowered) {
+			return lowered, err
+		}
+		return l.around(v.Name, lowered, func(b *jit.Builder) {
+			b.Append(lowered)
+			norm.SumOutput(b, &k)
+		})
+	}}
+}
+
+// around returns the steps that add gives a builder, among which it appends those of a finished lowering.
+func (l *Library) around(name string, inner jit.Lowered, add func(*jit.Builder)) (jit.Lowered, error) {
+	b := l.NewBuilder(name)
+	b.Reserve(int(inner.Workspace))
+	add(b)
+	whole, err := b.Finish()
+	if err != nil {
+		err = errors.Join(err, inner.Release())
+	}
+	return whole, err
 }
 
 // afterPrologue returns the variant that runs a prologue into the workspace, and then a variant for the rest.
@@ -148,15 +221,11 @@ func (l *Library) afterPrologue(k op.Key, rest jit.Variant) jit.Variant {
 		if err != nil {
 			return lowered, err
 		}
-		b, bare := l.NewBuilder(name), k.WithoutPrologue()
-		b.Reserve(int(lowered.Workspace))
-		x := b.Reserve(bare.Operands[op.X].Bytes())
-		elementwise.Prologue(b, &k, x)
-		b.Redirect(map[op.Slot]driver.Arg{op.X: x}, func() { b.Append(lowered) })
-		whole, err := b.Finish()
-		if err != nil {
-			err = errors.Join(err, lowered.Release())
-		}
-		return whole, err
+		return l.around(name, lowered, func(b *jit.Builder) {
+			bare := k.WithoutPrologue()
+			x := b.Reserve(bare.Operands[op.X].Bytes())
+			elementwise.Prologue(b, &k, x)
+			b.Redirect(map[op.Slot]driver.Arg{op.X: x}, func() { b.Append(lowered) })
+		})
 	}}
 }

@@ -130,11 +130,38 @@ func (a *assembly) mapTerms(k op.Key, on operands, terms []view) {
 			on[slots[0]], slots = term, slots[1:]
 		}
 	}
-	k = on.describe(k)
+	a.lower(on.describe(k), &on)
+}
+
+// lower appends an operation on the given operands.
+func (a *assembly) lower(k op.Key, on *operands) {
 	if a.err == nil {
 		var lowered jit.Lowered
 		lowered, a.err = a.kernels.Lower(&k)
-		a.embed(lowered.Steps, lowered.Workspace, &on)
+		a.embed(lowered.Steps, lowered.Workspace, on)
+	}
+}
+
+// finishNorm appends that step of k, if it has one.
+func (a *assembly) finishNorm(k op.Key) {
+	if k.FinishesNorm() {
+		k.Set(op.OnlyNorm, true)
+		a.lower(k, new(operandsOf(&k)))
+	}
+}
+
+// readFinished makes the result of that step, if k has one, the input among operands that are views of k's.
+func (o *operands) readFinished(k *op.Key) {
+	if k.FinishesNorm() {
+		o[k.Kind.Input()].at.Slot = operandOf(k, op.Finished).at.Slot
+	}
+}
+
+// sums appends what those of k, if it has them, add to its stored result.
+func (a *assembly) sums(k op.Key) {
+	if k.HasSums() {
+		k.Set(op.OnlySums, true)
+		a.lower(k, new(operandsOf(&k)))
 	}
 }
 

@@ -59,6 +59,12 @@ func (d Disk) key(k *op.Key) string {
 		fmt.Fprintf(&b, "; scale %v %d @%d shift %v %d @%d rectified %t",
 			scale.DType, scale.Strides[0], scale.Align, shift.DType, shift.Strides[0], shift.Align, k.Has(op.Rectified))
 	}
+	if k.FinishesNorm() {
+		fmt.Fprintf(&b, "; norm of %d rows rectified %t signs %t", k.Operands[op.Scale].Shape[0], k.Has(op.Rectified), k.Operands[op.FinishedSigns].Present())
+	}
+	if k.HasSums() {
+		fmt.Fprintf(&b, "; sums gated %t", k.Operands[op.Signs].Present())
+	}
 	if k.Operands[op.Own].Present() {
 		b.WriteString("; own result kept")
 	}

@@ -112,11 +112,13 @@ func (b *Builder) Assemble(k *op.Key, s Split, solve func(piece *op.Key, taken i
 		total = a.reserve(w.Like(op.Accumulator(w.DType), w.Layout()))
 	}
 	var solved []*Plan
-	base, bare := a.used, k.WithoutEpilogue()
+	a.finishNorm(*k)
+	base, bare := a.used, new(new(k.AfterNorm()).WithoutSums()).WithoutEpilogue()
 	for start := 0; start < extent(k, s.Axis) && a.err == nil; start += s.Size {
 		a.used = base
 		part, on := s.piece(&bare, start)
 		on[out].at.Slot = operandOf(k, k.OwnOutput()).at.Slot
+		on.readFinished(k)
 		target := on[out]
 		if target.Len() == 0 {
 			continue
@@ -154,6 +156,7 @@ func (b *Builder) Assemble(k *op.Key, s Split, solve func(piece *op.Key, taken i
 		a.sum(operandOf(k, out), op.Identity, k.Has(op.Accumulate), total)
 	}
 	a.epilogue(k)
+	a.sums(*k)
 	if a.err != nil {
 		b.Discard(solved...)
 		return nil, a.err

@@ -18,13 +18,15 @@ type Staging struct {
 
 // Stage lays out k in the form f.
 func (b *Builder) Stage(whole *op.Key, f Form) (*Staging, error) {
-	k, kept := f.views(new(whole.WithoutPrologue())), whole.Operands[op.Own].Present()
+	k, kept := f.views(new(new(whole.AfterNorm()).WithoutPrologue())), whole.Operands[op.Own].Present()
 	if kept { // the epilogue is a step of its own, from there
 		k = new(k.WithoutEpilogue())
 	}
 	s := &Staging{Form: f, before: assembly{kernels: b.Kernels}}
 	own, out := operandsOf(k), k.Kind.Output()
 	own[out].at = operandOf(whole, whole.OwnOutput()).at
+	s.before.finishNorm(*whole)
+	own.readFinished(whole)
 	if whole.PreparesInput() {
 		own[op.X].at = s.before.prologue(whole).at
 	}
@@ -81,6 +83,7 @@ func (b *Builder) Stage(whole *op.Key, f Form) (*Staging, error) {
 	if kept {
 		s.after.epilogue(whole)
 	}
+	s.after.sums(*whole)
 	if s.before.err != nil {
 		return nil, s.before.err
 	}

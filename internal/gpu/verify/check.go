@@ -102,5 +102,5 @@ func (c *Checker) RunOnCallersData(q *queue.Queue, o *op.Op, p *plan.Plan, works
 func Overwrites(o *op.Op) bool {
 	inPlace := func(out, in op.Slot) bool { return o.Operands[out].Present() && o.Ptr[out] == o.Ptr[in] }
 	return o.Has(op.Accumulate|op.AccumulateDW|op.AccumulateDB|op.InPlace) ||
-		inPlace(op.Y, op.X) || inPlace(op.Y, op.Residual) || inPlace(op.DX, op.DY) || inPlace(op.DResidual, op.DY)
+		inPlace(op.Finished, op.X) || inPlace(op.Finished, op.Y) || inPlace(op.Y, op.X) || inPlace(op.Y, op.Residual) || inPlace(op.DX, op.DY) || inPlace(op.DResidual, op.DY)
 }

@@ -20,6 +20,7 @@ const (
 // results is what the checker's kernels write.
 type results struct {
 	samples   [maxSamples]op.Sample
+	sums      channelSums
 	nonFinite [op.Slots]int64 // for each operand that was scanned, the first position that is not finite, or -1
 
 	fetched [op.Slots - op.Own][maxSamples]float64 // the operands of an epilogue, at the samples
@@ -95,6 +96,9 @@ func (r *runner) inspect(old uintptr, outputs bool) *results {
 		}
 	}
 	r.run(&check)
+	if outputs {
+		r.sumAgain()
+	}
 	size := unsafe.Offsetof(results{}.fetched)
 	for s := op.Own; s < op.Slots; s++ {
 		if !c.Operands[s].Present() {

@@ -55,7 +55,7 @@ func judge(o *op.Op, p *plan.Plan, r *results, scratch bool) *errs.Error {
 		}
 	}
 	if len(wrong) == 0 {
-		return nil
+		return r.sums.judge(&o.Key)
 	}
 	worst := slices.MaxFunc(wrong, func(a, b op.Sample) int {
 		return int(math.Copysign(1, math.Abs(a.Got-a.Want)-math.Abs(b.Got-b.Want)))

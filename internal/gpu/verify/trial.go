@@ -94,6 +94,8 @@ func (t *Trial) fill() error {
 	for slot := range op.Slots {
 		switch d := &o.Operands[slot]; {
 		case !d.Present():
+		case o.FinishesNorm() && (slot == op.Term || slot == op.Shift):
+			r.random(d, o.Ptr[slot], -size, size)
 		case slot >= op.Scale || slot == op.X && o.PreparesInput(): // which may be broadcast, so it is filled as plain memory
 			flat := op.Dense(d.DType, op.ChannelsFirst, d.Bytes()/d.DType.Size())
 			flat.Align = d.Align
@@ -104,6 +106,9 @@ func (t *Trial) fill() error {
 			} else if r.err == nil {
 				r.randomIntegers(&flat, o.Ptr[slot], take)
 			}
+		case slot == op.Sums && o.Kind == op.BatchNorm && !o.Has(op.Gradient): // which then give a variance above zero
+			values := float64(o.Operands[op.X].Len() / o.Operands[op.X].Shape[1])
+			r.random(d, o.Ptr[slot], 0.2*values, 0.4*values)
 		case slot == op.Signs: // the bits of random numbers will do
 			r.random(new(op.Dense(op.BFloat16, op.ChannelsFirst, (d.Len()+1)/2)), o.Ptr[slot], -1, 1)
 		case !d.DType.IsFloat():

@@ -75,7 +75,9 @@ func check(b *jit.Builder, k *op.Key, pass string, outputs int) {
 	b.Launch(jit.Launch{
 		Sources: sources, File: "conv_check.cu", Name: "safednn_conv_check_" + pass, Defines: forPass(k),
 		Grid: jit.Dim{k.Axis}, Block: jit.Dim{32 * warps},
-	}, append(convParams(k, op.Residual, asArray), "samples", op.Index, "seed", jit.Seed()))
+	}, append(convParams(k, op.Residual, asArray), "samples", op.Index, "seed", jit.Seed(), "signs", jit.OptionalOperand(k, op.Signs),
+		"norm", finishingFields(k), "norm_rows", k.Operands[op.Scale].Shape[0], "norm_rectified", k.Has(op.Rectified),
+		"roundoff", op.Roundoff(k.Operands[op.W].DType)))
 }
 
 // reserveSlices returns room for partial weight gradients, each laid out like W.

@@ -2,7 +2,7 @@
 // and shares no indexing with the kernels that it judges. One block recomputes one sample.
 //
 // T is the element type. One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
-#include "common.cuh"
+#include "conv_finishing.cuh"
 
 // Operand has three spatial axes.
 struct Operand {
@@ -23,6 +23,24 @@ struct Params {
   int64 stride[3], pad[3], dilation[3], groups, relu;
   double* samples;
   uint64 seed;
+  const uint8* signs;
+  Finishing norm;
+  int64 norm_rows, norm_rectified;
+  double roundoff;
+
+  // finished returns an element of a norm's result, or NaN if it or its sign is not what the operand `in` gives.
+  DEVICE double finished(const Operand& in, int64 n, int64 c, int64 d, int64 h, int64 w) const {
+    const int64 at = n * in.stride[0] + c + d * in.stride[2] + h * in.stride[3] + w * in.stride[4];
+    double want = 0, size = 0;
+    for (int64 row = 0, i = c; row < 2; row++, i += in.size[1]) {
+      const double value = widen(row ? norm.term[at] : in.data[at]);
+      const double product = row < norm_rows ? value * norm.scale[i] : value, offset = row < norm_rows ? norm.shift[i] : 0;
+      want += product + offset, size += fabs(product) + fabs(offset);
+    }
+    const double got = widen(norm.result[at]), error = fabs(got - (norm_rectified && want < 0 ? 0 : want));
+    const bool wrong = is_finite(got) && error > 2 * roundoff * fabs(want) + 0x1p-21 * size + 0x1p-24;
+    return wrong || norm.signs && (norm.signs[at / 8] >> at % 8 & 1) != (got > 0) ? __longlong_as_double(-1) : got;
+  }
 
   // meets returns the position in X that position o of Y meets through a tap.
   DEVICE int64 meets(int axis, int64 o, int64 tap) const { return o * stride[axis] - pad[axis] + tap * dilation[axis]; }
@@ -61,6 +79,8 @@ DEVICE void record(const Params& p, const Operand& out, const Element& e, int64 
   if (threadIdx.x != 0) return;
   if (p.bias) add(widen(p.bias[e.i[1]]));
   if (p.residual.data) add(p.residual.at(e.i[0], e.i[1], e.i[2], e.i[3], e.i[4]));
+  const int64 at = e.i[0] * out.stride[0] + e.i[1] + e.i[2] * out.stride[2] + e.i[3] * out.stride[3] + e.i[4] * out.stride[4];
+  if (p.signs && !(p.signs[at / 8] >> at % 8 & 1)) sum = 0;
   double* sample = p.samples + 4 * (int64)blockIdx.x;
   sample[0] = e.position;
   sample[1] = out.at(e.i[0], e.i[1], e.i[2], e.i[3], e.i[4]);
@@ -75,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Par
   const int64 n = e.i[0], k = e.i[1], group = k / (p.w.size[0] / p.groups);
   record(p, p.y, e, p.w.size[1], p.w, [&](int64 c, int64 td, int64 th, int64 tw) {
     const int64 d = p.meets(0, e.i[2], td), h = p.meets(1, e.i[3], th), w = p.meets(2, e.i[4], tw);
+    if (p.norm.result && p.x.has(d, h, w)) return p.finished(p.x, n, group * p.w.size[1] + c, d, h, w) * p.w.at(k, c, td, th, tw);
     return p.x.has(d, h, w) ? p.x.at(n, group * p.w.size[1] + c, d, h, w) * p.w.at(k, c, td, th, tw) : 0.0;
   });
 }
@@ -87,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_data(Params
   record(p, p.x, e, filters, p.w, [&](int64 filter, int64 td, int64 th, int64 tw) {
     const int64 k = group * filters + filter;
     const int64 d = p.met_by(0, e.i[2], td), h = p.met_by(1, e.i[3], th), w = p.met_by(2, e.i[4], tw);
+    if (p.norm.result && p.y.has(d, h, w)) return p.finished(p.y, n, k, d, h, w) * p.w.at(k, c, td, th, tw);
     return p.y.has(d, h, w) ? p.y.at(n, k, d, h, w) * p.w.at(k, c, td, th, tw) : 0.0;
   });
 }

@@ -4,7 +4,9 @@
 // and STRIDE, PAD and DILATION those of an Axes. FILTER is that of one group, and GROUP_STEP the distance to the next.
 // GROUPS, HAS_BIAS, HAS_RESIDUAL, RELU and THREADS (of a block) are what they say.
 #pragma once
+#include "conv_finishing.cuh"
 #include "epilogue.cuh"
+#include "sums.cuh"
 
 // View is the shape and strides of an operand. RUN_C and RUN_W are the most elements that an aligned access can
 // move along the channels and along the last axis; at least one of them is 1.
@@ -41,6 +43,8 @@ struct Params {
   T* out;
   float* partial;
   fused::Epilogue epilogue;
+  sums::Operands<T> sums;
+  Finishing norm;
 };
 
 // Run is the widest access, up to LIMIT elements, that is aligned at every multiple of STEP.

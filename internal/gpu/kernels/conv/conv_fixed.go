@@ -8,6 +8,7 @@ import (
 
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
+	"github.com/safednn/safednn/internal/gpu/kernels/norm"
 	"github.com/safednn/safednn/internal/op"
 )
 
@@ -54,6 +55,9 @@ func (c *Fixed) Variants() []jit.Variant {
 			return nil
 		}
 		return best(c.SweepWeight(), c.TapsWeight(), c.StemWeight(), c.TF32Weight(), c.ThinWeight())
+	}
+	if c.key.FinishesNorm() { // the other families can only follow that
+		return c.Normed()
 	}
 	if c.key.HasPrologue() { // the other families can only follow it
 		return nil
@@ -180,7 +184,7 @@ func sliceCount(tiles, products, wanted int) int {
 
 // variant launches safednn_conv_KERNEL from conv_KERNEL.cu, with the tuning beside the macros of conv_fixed.cuh.
 // If the tuning has SLICES, the kernel writes that many partial weight gradients, and a second one sums them.
-// SHARED is the bytes of dynamic shared memory.
+// SHARED is the bytes of dynamic shared memory. With SHARES it writes that many partial sums of each channel of its output.
 func (c *Fixed) variant(kernel, label string, grid jit.Dim, threads int, tuning jit.Defines) jit.Variant {
 	name := fmt.Sprintf("%s kernel %s", strings.ReplaceAll(kernel, "_", " "), label)
 	return jit.Variant{Name: name, Build: func() (jit.Lowered, error) {
@@ -201,11 +205,14 @@ func (c *Fixed) variant(kernel, label string, grid jit.Dim, threads int, tuning 
 			partial = reserveSlices(b, k, parts)
 		}
 		shared, _ := tuning["SHARED"].(int)
+		shares, _ := tuning["SHARES"].(int)
+		sums := norm.BeginSums(b, k, shares)
 		epilogue := b.Epilogue(k)
 		b.Launch(jit.Launch{Sources: sources, File: "conv_" + kernel + ".cu", Name: "safednn_conv_" + kernel, Defines: macros, Generated: epilogue.Headers,
 			Grid: grid, Block: jit.Dim{threads}, Shared: shared},
 			jit.Fields{"in", c.inSlot, "filter", jit.Offset(jit.Operand(op.W), c.filterStart*c.filter.DType.Size()), "bias", op.Bias,
-				"residual", addend, "out", c.outSlot, "partial", partial, "epilogue", epilogue.Fields})
+				"residual", addend, "out", c.outSlot, "partial", partial, "epilogue", epilogue.Fields, "sums", sums.Fields, "norm", finishingFields(k)})
+		sums.Finish()
 		if sliced {
 			sumSlices(b, k, partial, parts)
 		}

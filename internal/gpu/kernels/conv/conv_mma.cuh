@@ -21,9 +21,9 @@ DEVICE void multiply(float (&sum)[4], const uint32* upper, const uint32* lower, 
 // lane_sum returns one of a lane's channels, in its upper (0) or lower (1) row.
 DEVICE float lane_sum(const float (&sum)[TILE_N][4], int half, int channel) { return sum[channel / 2][2 * half + channel % 2]; }
 
-// store_activation stores the epilogue of the activation of value(channel) for a lane's channels, in one access.
+// activation returns what belongs at to: the epilogue of the activation of value(channel), for a lane's channels.
 // Out has no gaps. Rounding before the activation changes nothing, and lets it work on pairs.
-template <class Value> DEVICE void store_activation(const Params& p, T* to, Value value) {
+template <class Value> DEVICE Pack<T, LANE_CHANNELS> activation(const Params& p, T* to, Value value) {
   const auto inputs = p.epilogue.load<LANE_CHANNELS>(to - p.out);
   Pack<uint32, TILE_N> pairs;
 #pragma unroll
@@ -31,6 +31,9 @@ template <class Value> DEVICE void store_activation(const Params& p, T* to, Valu
     const uint32 pair = reinterpret<uint32>(Pack<T, 2>{{narrow<T>(value(2 * n)), narrow<T>(value(2 * n + 1))}});
     pairs.v[n] = !RELU ? pair : IsBFloat<T>::value ? max_bfloat_pair(pair, 0) : max_half_pair(pair, 0);
   }
-  typedef Pack<T, LANE_CHANNELS> Results;
-  store_pack((Results*)to, p.epilogue.apply(inputs, reinterpret<Results>(pairs)));
+  return p.epilogue.apply(inputs, reinterpret<Pack<T, LANE_CHANNELS>>(pairs));
+}
+
+template <class Value> DEVICE void store_activation(const Params& p, T* to, Value value) {
+  store_pack((Pack<T, LANE_CHANNELS>*)to, activation(p, to, value));
 }

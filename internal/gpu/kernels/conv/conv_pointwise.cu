@@ -6,6 +6,8 @@
 //
 // WALKERS blocks have the same channels. All blocks run at once, so those that share a tile find it in the L2 cache.
 // They start from the last tile, which is what the previous layer has left there.
+//
+// With SHARES, each warp also adds up what it stores. GATED says that the sums have a factor, which joins the ring.
 #include "conv_mma.cuh"
 
 constexpr int POSITIONS = Out::n * Out::d * Out::h * Out::w, STEPS = (In::c + 31) / 32, BLOCK_CHANNELS = WARPS_K * WARP_CHANNELS;
@@ -56,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
   extern __shared__ Pack<uint32, 4> ring[];
   Tile<32 * STEPS>* inputs = (Tile<32 * STEPS>*)ring;
   Tile<BLOCK_CHANNELS>* residuals = (Tile<BLOCK_CHANNELS>*)(inputs + STAGES);
-  static_assert(SHARED == STAGES * (sizeof *inputs + HAS_RESIDUAL * sizeof *residuals), "the launch must match the ring");
+  Tile<BLOCK_CHANNELS>* factors = residuals + HAS_RESIDUAL * STAGES;
+  static_assert(SHARED == STAGES * (sizeof *inputs + (HAS_RESIDUAL + GATED) * sizeof *residuals), "the launch must match the ring");
   const uint32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = lane / 4, part = lane % 4;
   const uint32 block_k = blockIdx.x * BLOCK_CHANNELS, warp_k = warp % WARPS_K * WARP_CHANNELS, lane_k = warp_k + part * LANE_CHANNELS;
   const uint32 top = WARPS_K == THREADS / 32 ? 0 : warp / WARPS_K * TILE_M * 16;
@@ -70,9 +73,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
         const T* from = SAME_POSITIONS ? p.in + ((int64)position * In::c + c) + down * In::c : address<In>(p.in, i);
         copy_async(to, from, exists(position + down) && has_channel(c) && (SAME_POSITIONS || In::has(i.d, i.h, i.w)));
       });
-      if (HAS_RESIDUAL) residuals[to_stage].fill(next, [&](T* to, uint32 position, int64 down, int c) {
-        copy_async(to, p.residual + ((int64)position * Out::c + block_k + c) + down * Out::c, exists(position + down));
-      });
+      const auto fill_like_output = [&](Tile<BLOCK_CHANNELS>* tiles, const T* from) {
+        tiles[to_stage].fill(next, [&](T* to, uint32 position, int64 down, int c) {
+          copy_async(to, from + ((int64)position * Out::c + block_k + c) + down * Out::c, exists(position + down));
+        });
+      };
+      if (HAS_RESIDUAL) fill_like_output(residuals, p.residual);
+      if (GATED) fill_like_output(factors, p.sums.factor);
     }
     commit_copies();
   };
@@ -94,11 +101,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
 #pragma unroll
   for (int i = 0; i < STEPS * TILE_N; i++) transpose(weights[i / TILE_N][i % TILE_N].v);  // into the order of load_matrices
 
+  typedef Pack<T, LANE_CHANNELS> Results;
+  const auto gates_of = [&](int of_tile) {  // of the lane's rows
+    Pack<uint32, 2 * TILE_M> gates = {};
+#pragma unroll
+    for (int i = 0; GATED && i < 2 * TILE_M; i++) {
+      const uint32 position = of_tile * ROWS + top + row + 8 * i;
+      if (of_tile >= 0 && exists(position)) gates.v[i] = p.sums.gate<LANE_CHANNELS>((int64)position * Out::c + block_k + lane_k);
+    }
+    return gates;
+  };
+  auto next_gates = gates_of(tile);
+  sums::Running<T, LANE_CHANNELS, GATED> running;
+
 #pragma unroll 1
   for (; tile >= 0; tile -= WALKERS, stage = stage == STAGES - 1 ? 0 : stage + 1) {
     await_copies<STAGES - 2>();
     __syncthreads();  // This stage is full, and no warp still reads the one before.
     fetch(STAGES - 1);
+    const auto gates = next_gates;
+    next_gates = gates_of(tile - WALKERS);
     const uint32 position = tile * ROWS + top + row;
     T* out = p.out + ((int64)position * Out::c + block_k + lane_k);
 #pragma unroll
@@ -120,11 +142,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
       for (int half = 0; half < 2; half++) {
         const int down = m + 8 * half;
         if (!exists(position + down)) continue;
-        Pack<T, LANE_CHANNELS> residual;
-        if (HAS_RESIDUAL) residual = load_pack((const decltype(residual)*)residuals[stage].at(top + row, lane_k, down));
-        store_activation(p, out + (int64)down * Out::c,
-                         [&](int k) { return HAS_RESIDUAL ? lane_sum(sum, half, k) + widen(residual.v[k]) : lane_sum(sum, half, k); });
+        Results residual, factor = {};
+        if (HAS_RESIDUAL) residual = load_pack((const Results*)residuals[stage].at(top + row, lane_k, down));
+        if (GATED) factor = load_pack((const Results*)factors[stage].at(top + row, lane_k, down));
+        T* to = out + (int64)down * Out::c;
+        const Results results = activation(p, to, [&](int k) { return HAS_RESIDUAL ? lane_sum(sum, half, k) + widen(residual.v[k]) : lane_sum(sum, half, k); });
+        store_pack((Results*)to, SHARES ? running.add(results, factor, gates.v[down / 8]) : results);
       }
     }
   }
+  if (SHARES) running.finish<4>(p.sums, block_k + lane_k, blockIdx.y * (SHARES / WALKERS) + warp / WARPS_K);
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
+	"github.com/safednn/safednn/internal/gpu/kernels/norm"
+	"github.com/safednn/safednn/internal/op"
 )
 
 // Pointwise offers conv_pointwise.cu, for filters of one tap whose time goes into moving their operands.
@@ -13,7 +15,8 @@ func (c *Fixed) Pointwise() []jit.Variant {
 		ridge           = 72 // the products that the tensor cores manage while memory moves a byte
 	)
 	channels, filters, residual := c.filter.Shape[1], c.out.Shape[1], c.addend()
-	added := jit.Bit(c.key.Operands[convAddend(&c.key)].Present())
+	gated := c.key.Operands[op.Factor].Present()
+	added := jit.Bit(c.key.Operands[convAddend(&c.key)].Present()) + jit.Bit(gated)
 	if !c.fitsTensorCores() || c.taps() > 1 || !c.out.IsDense() ||
 		min(alignedRun(&c.in, 1), alignedRun(&c.out, 1), alignedRun(&residual, 1)) < 8 {
 		return nil
@@ -44,10 +47,14 @@ func (c *Fixed) Pointwise() []jit.Variant {
 		if stages < 2 || walkers == 0 {
 			continue
 		}
+		shares := walkers * warpsM
+		if !c.key.HasSums() || jit.CeilDiv(c.positions(), 8*shares) > norm.LongestSum {
+			shares = 0
+		}
 		variants = append(variants, c.variant("pointwise", fmt.Sprintf("%dx%d, %d warps, %d stages", rows, width, warpsK*warpsM, stages),
 			jit.Dim{filters / width, walkers}, 32*warpsK*warpsM, jit.Defines{
 				"TILE_M": tileM, "TILE_N": pieces, "WARPS_K": warpsK, "STAGES": stages, "BLOCKS": t.blocks, "WALKERS": walkers,
-				"SHARED": stages * rows * rowBytes,
+				"SHARED": stages * rows * rowBytes, "SHARES": shares, "GATED": gated,
 			}))
 	}
 	return distinctVariants(variants)

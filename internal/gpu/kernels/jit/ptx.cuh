@@ -122,6 +122,9 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
                :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0) : "memory");
 }
 
+// prefetch_line starts to bring the line of an address in global memory into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(at))); }
+
 // commit_copies makes a group, which may be empty, of the copies that the thread has started since its last group.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

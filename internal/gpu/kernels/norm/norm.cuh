@@ -3,6 +3,7 @@
 // Both see X as batches of channels, with one statistic for each group of channels in a batch: batch norm has
 // one batch and groups of one channel. Each direction has three steps: a pass over the data that leaves
 // partial sums, a small kernel that adds them up, and a pass that writes the result.
+// Where a convolution has given the sums, only the last is left.
 #pragma once
 #include "common.cuh"
 
@@ -31,10 +32,12 @@ struct Params {
   int64* seen;  // the count of batches, State
   uint8* signs;
   Real *mean, *invstd;
+  Real *scale, *shift;
+  double* sums;
   Pair* partials;  // [batches][channels][shares]
   Pair* slopes;    // for each statistic, the means of weight * DY and of that times the normalized X
   double epsilon, momentum;
-  int64 cumulative, accumulate_dweight, accumulate_dbias;
+  int64 deferred, cumulative, accumulate_dweight, accumulate_dbias;
   int64 batches, channels, groups;
   int64 group;         // channels in a group
   int64 shares;        // partial sums of a channel in a batch
@@ -50,6 +53,8 @@ struct Params {
 template <class V> DEVICE Real element(const void* vector, int64 i, Real absent = 0) {
   return vector ? widen(((const V*)vector)[i]) : absent;
 }
+
+DEVICE Pair given_sums(const Params& p, int64 c) { return {{p.sums[c], p.sums[p.channels + c]}}; }
 
 // origin is the first value behind a statistic. Partial moments are taken about it, so that they hardly cancel.
 DEVICE T origin(const Params& p, int64 batch, int64 statistic) {

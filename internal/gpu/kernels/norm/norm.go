@@ -50,7 +50,7 @@ func (n *norm) empty() {
 	if !n.key.Has(op.Gradient) {
 		if !n.frozen && n.has(op.State) {
 			n.Launch(jit.Launch{Sources: sources, File: "norm_statistics.cu", Name: "safednn_norm_count", Grid: jit.Dim{1}, Block: jit.Dim{1},
-				Defines: n.types(op.RunningMean, op.RunningVar)}, n.params())
+				Defines: n.affine(jit.Defines{})}, n.params())
 		}
 		return
 	}
@@ -71,11 +71,23 @@ func (n *norm) forward() {
 		if !n.has(op.InvStd) {
 			n.invStd = n.Reserve(bytes)
 		}
+	}
+	switch {
+	case !n.frozen && !n.has(op.Sums):
 		n.partials = n.reservePairs(n.batches * n.channels * n.shares)
 		n.pass("moments", n.types())
-		n.merge("statistics", n.statistics(), n.group*n.shares, n.types(op.RunningMean, op.RunningVar))
+		n.merge("statistics", n.statistics(), n.group*n.shares, n.affine(jit.Defines{}))
+	case n.key.Has(op.Deferred):
+		n.merge("statistics", n.statistics(), 1, n.affine(jit.Defines{}))
 	}
-	n.pass("forward", n.affine(jit.Defines{"RESIDUAL": n.has(op.Residual), "RELU": n.key.Fn == op.ReLU, "SIGNS": n.has(op.Signs)}))
+	source := "FROM_STATISTICS"
+	if n.has(op.Sums) {
+		source = "FROM_SUMS"
+	}
+	if n.has(op.Y) {
+		n.pass("forward", n.affine(jit.Defines{"RESIDUAL": n.has(op.Residual), "RELU": n.key.Fn == op.ReLU, "SIGNS": n.has(op.Signs),
+			"SOURCE": source, "SCALED": n.has(op.Scale)}))
+	}
 }
 
 func (n *norm) backward() {
@@ -88,20 +100,23 @@ func (n *norm) backward() {
 	case n.key.Fn == op.ReLU:
 		mask = "FROM_X"
 	}
-	needsSums := n.has(op.DW) || n.has(op.DBias) || n.has(op.DX) && !n.frozen
+	deferred := n.key.Has(op.Deferred)
+	needsSums := !n.has(op.Sums) && (n.has(op.DW) || n.has(op.DBias) || n.has(op.DX) && !n.frozen || deferred)
 	if needsSums || n.has(op.DResidual) {
 		n.partials = n.reservePairs(n.batches * n.channels * n.shares)
 		n.pass("sums", n.affine(jit.Defines{"MASK": mask, "RESIDUAL": n.has(op.DResidual)}))
 	}
-	if needsSums {
+	if needsSums || deferred {
 		n.slopes = n.reservePairs(n.statistics())
-		n.merge("slopes", n.channels+n.statistics()*jit.Bit(n.batches*n.group > 1), max(n.batches, n.group)*n.shares, n.types(op.W, op.DW, op.DBias))
+		n.merge("slopes", n.channels+n.statistics()*jit.Bit(n.batches*n.group > 1), max(n.batches, n.group)*n.shares*jit.Bit(needsSums), n.types(op.W, op.DW, op.DBias))
 	}
 	if n.has(op.DResidual) {
 		n.dy, mask = op.DResidual, "UNMASKED" // one tensor to read, in place of DY and Y
 	}
 	if n.has(op.DX) {
-		n.pass("backward", n.affine(jit.Defines{"MASK": mask, "ACCUMULATE": n.key.Has(op.Accumulate)}))
+		d := n.types(op.DW, op.DBias)
+		d["MASK"], d["ACCUMULATE"], d["SUMMED"] = mask, n.key.Has(op.Accumulate), n.has(op.Sums)
+		n.pass("backward", n.affine(d))
 	}
 }
 
@@ -118,7 +133,7 @@ func (n *norm) pass(step string, d jit.Defines) {
 // merge launches a kernel in which each job adds up at most that many partial sums.
 func (n *norm) merge(step string, jobs, terms int, d jit.Defines) {
 	const warp, termsPerThread, mostBlocks = 32, 2, 1 << 20
-	n.step(step, d, min(jobs, mostBlocks), min(jit.CeilDiv(terms, warp*termsPerThread)*warp, jit.BlockThreads))
+	n.step(step, d, min(jobs, mostBlocks), min(jit.CeilDiv(max(terms, 1), warp*termsPerThread)*warp, jit.BlockThreads))
 }
 
 func (n *norm) step(step string, d jit.Defines, blocks, threads int) {
@@ -156,15 +171,18 @@ func (n *norm) affine(d jit.Defines) jit.Defines {
 // params is the struct Params.
 func (n *norm) params() jit.Fields {
 	k := n.key
-	tensor := func(s op.Slot) jit.Fields { return jit.Fields{"data", s, "transposed", !k.Operands[s].Is(n.layout)} }
+	tensor := func(s op.Slot) jit.Fields {
+		return jit.Fields{"data", s, "transposed", !k.Operands[s].Is(n.layout)}
+	}
 	optional := func(s op.Slot) driver.Arg { return jit.OptionalOperand(k, s) }
 	return jit.Fields{
 		"x", tensor(op.X), "y", tensor(op.Y), "residual", tensor(op.Residual),
 		"dx", tensor(op.DX), "dy", tensor(n.dy), "dresidual", tensor(op.DResidual),
 		"weight", optional(op.W), "bias", optional(op.Bias), "dweight", optional(op.DW), "dbias", optional(op.DBias),
 		"running_mean", optional(op.RunningMean), "running_var", optional(op.RunningVar), "seen", optional(op.State), "signs", optional(op.Signs),
-		"mean", n.mean, "invstd", n.invStd, "partials", n.partials, "slopes", n.slopes, "epsilon", jit.Scalar(0), "momentum", jit.Scalar(1),
-		"cumulative", k.Has(op.Cumulative) && n.has(op.State),
+		"mean", n.mean, "invstd", n.invStd, "scale", optional(op.Scale), "shift", optional(op.Shift), "sums", optional(op.Sums),
+		"partials", n.partials, "slopes", n.slopes, "epsilon", jit.Scalar(0), "momentum", jit.Scalar(1),
+		"deferred", k.Has(op.Deferred), "cumulative", k.Has(op.Cumulative) && n.has(op.State),
 		"accumulate_dweight", k.Has(op.AccumulateDW), "accumulate_dbias", k.Has(op.AccumulateDB),
 		"batches", n.batches, "channels", n.channels, "groups", n.groups, "group", n.group, "shares", n.shares,
 		"values", n.values, "length", n.length, "stride", n.stride, "inner", n.inner, "outer", n.outer,

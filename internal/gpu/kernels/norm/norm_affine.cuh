@@ -11,10 +11,13 @@ struct Affine {
   Real mean, invstd, scale, bias;
 
   static DEVICE Affine of(const Params& p, int64 c, int64 statistic) {
-    Real weight = element<WEIGHT_T>(p.weight, c, 1), bias = element<BIAS_T>(p.bias, c);
     Real mean = FROZEN ? element<MEAN_T>(p.running_mean, c) : p.mean[statistic];
     Real invstd = FROZEN ? rsqrt(element<VAR_T>(p.running_var, c) + p.epsilon) : p.invstd[statistic];
-    return {mean, invstd, invstd * weight, bias};
+    return with(p, c, mean, invstd);
+  }
+
+  static DEVICE Affine with(const Params& p, int64 c, Real mean, Real invstd) {
+    return {mean, invstd, invstd * element<WEIGHT_T>(p.weight, c, 1), element<BIAS_T>(p.bias, c)};
   }
 
   DEVICE Real operator()(Real x) const { return fma(x - mean, scale, bias); }

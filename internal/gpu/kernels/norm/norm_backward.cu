@@ -1,29 +1,28 @@
-// Backward, last step: DX, which ACCUMULATE adds to its old value.
+// Backward, last step: DX, which ACCUMULATE adds to its old value. With SUMMED it is the only step, and also turns the
+// given sums into the parameter gradients.
 #include "norm_affine.cuh"
-
-// Correction is the part of DX that comes through the statistics, a line in X - mean.
-struct Correction {
-  Real offset, slope;
-
-  static DEVICE Correction of(const Params& p, int64 statistic) {
-    double invstd = p.invstd[statistic];
-    Pair slopes = p.slopes[statistic];
-    return {(Real)(-invstd * slopes.v[0]), (Real)(-invstd * invstd * slopes.v[1])};
-  }
-};
+#include "norm_slopes.cuh"
 
 struct Coefficients {
   Affine affine;
   Correction correction;
 };
 
+DEVICE Coefficients coefficients_of(const Params& p, const Walk<false>& walk) {
+  const Affine affine = Affine::of(p, walk.channel, walk.statistic);
+  if (!SUMMED) return {affine, FROZEN ? Correction{} : Correction::of(affine.invstd, p.slopes[walk.statistic])};
+  const Pair sums = centred_sums(p, walk.channel);
+  const Pair slopes = slopes_of(p, element<WEIGHT_T>(p.weight, walk.channel, 1), sums);
+  if (walk.chief) Gradients(p, walk.channel).save(p, walk.channel, sums);
+  return {affine, Correction::of(affine.invstd, slopes)};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_backward(Params p) {
   constexpr bool READS_X = !FROZEN || MASK == FROM_X;
   constexpr int N = in_flight(1 + READS_X + (MASK == FROM_Y) + ACCUMULATE);
   Walk<false> walk(p);
-  Coefficients owned = {}, lanes[LANES];
-  if (walk.owner) owned = {Affine::of(p, walk.channel, walk.statistic), FROZEN ? Correction{} : Correction::of(p, walk.statistic)};
-  walk.share(owned, lanes);
+  Coefficients lanes[LANES];
+  walk.share(walk.owner ? coefficients_of(p, walk) : Coefficients{}, lanes);
   while (walk.rows > 0) {
     Vector x[N] = {}, dy[N] = {}, old[N] = {};
     Gate<MASK> gate[N] = {};

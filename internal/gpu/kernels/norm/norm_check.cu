@@ -28,6 +28,8 @@ struct Sample {
 struct Params {
   View x, y, residual, dx, dy, weight, bias, dweight, dbias, running_mean, running_var, mean, invstd;
   const uint8* signs;
+  const float *scale, *shift;
+  const double* given;  // the operand Sums, which is taken on trust
   Sample* samples;
   double* sums;  // [groups][SUMS][parts]
   int64 channels, plane, values, groups, parts;
@@ -84,7 +86,10 @@ extern "C" __global__ void safednn_norm_check(Params p) {
   double count = p.values, rest = known[DEVIATION] / count;
   double variance = p.training ? relu(known[SQUARE] / count - rest * rest) : p.running_var.of(c, 0);
   double mean = p.training ? known[X] / count + rest : p.running_mean.of(c, 0);
+  const double given[2] = {p.given ? p.given[c] : 0, p.given ? p.given[p.channels + c] : 0};
+  if (p.given && !p.gradient) mean = given[0] / count, variance = relu(given[1] / count - mean * mean);
   Channel channel = {p, c, p.weight.of(c, 1), p.bias.of(c, 0), mean, sqrt(variance), 1 / sqrt(variance + p.epsilon)};
+  if (p.given && p.gradient) channel.mean = p.mean.of(c, 0), channel.invstd = p.invstd.of(c, 0);
 
   if (p.stage != SAMPLE) {
     double sums[6] = {};
@@ -117,6 +122,9 @@ extern "C" __global__ void safednn_norm_check(Params p) {
   Value dweight = {known[DWEIGHT], unit * (fabs(known[DWEIGHT]) + known[DWEIGHT + 1] / 4) + known[DWEIGHT + 2] +
                                        drift * (fabs(dbias.want) + dbias.error)};
 
+  if (p.given) dbias.want = given[0], dweight.want = (given[1] - channel.mean * given[0]) * invstd;
+
+  const bool deferred = p.scale && !p.y.data;
   int64 n = 0, s = 0, position = c;
   View output;
   Value value;
@@ -135,10 +143,12 @@ extern "C" __global__ void safednn_norm_check(Params p) {
         value.want -= (dbias.want + z * dweight.want) / count;
         value.error += (dbias.error + (fabs(z) + z_error) * dweight.error + z_error * fabs(dweight.want)) / count;
       }
-      output = p.dx, value = {value.want * channel.weight * invstd, value.error * fabs(channel.weight) * invstd};
+      output = deferred ? p.dy : p.dx, value = {value.want * channel.weight * invstd, value.error * fabs(channel.weight) * invstd};
     } else {
-      double residual = p.residual.data ? p.residual.at(n, c, s) : 0, y = z * channel.weight + channel.bias + residual;
-      output = p.y, value = {p.relu ? relu(y) : y, z_error * fabs(channel.weight) + unit * (fabs(channel.bias) + fabs(residual))};
+      double residual = p.residual.data ? p.residual.at(n, c, s) : 0;
+      if (p.residual.data && p.scale) residual = residual * p.scale[c] + p.shift[c];
+      double y = z * channel.weight + channel.bias + residual;
+      output = deferred ? p.x : p.y, value = {p.relu ? relu(y) : y, z_error * fabs(channel.weight) + unit * (fabs(channel.bias) + fabs(residual))};
     }
   }
 
@@ -148,6 +158,8 @@ extern "C" __global__ void safednn_norm_check(Params p) {
     double step = output.roundoff == 0x1p-11 ? 0x1p-24 : sizeof(T) == 8 ? 0x1p-1022 : 0x1p-126;
     double scale = fabs(value.want) + (value.error + step) / (8 * output.roundoff + 64 * p.roundoff);
     sample = {(double)position, output.at(n, c, s), value.want, scale};
+    if (deferred && threadIdx.x >= 2) sample.got = sample.got * p.scale[c] + p.shift[c];
+    if (deferred && threadIdx.x >= 2 && p.gradient) sample.got += p.x.at(n, c, s) * p.scale[p.channels + c] + p.shift[p.channels + c];
     if (p.signs && !p.gradient && threadIdx.x >= 2 && channel.sign(n, s) != (sample.got > 0)) sample.got = __longlong_as_double(-1);
   }
   p.samples[group * SAMPLES + threadIdx.x] = sample;

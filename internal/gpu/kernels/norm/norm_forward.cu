@@ -1,17 +1,39 @@
 // Forward, last step, and all of inference: Y from X and, with RESIDUAL, the residual, through an optional RELU
-// and the epilogue. With SIGNS it also writes those.
+// and the epilogue. With SIGNS it also writes those. With SCALED the residual is the input of a deferred norm.
 #include "epilogue.cuh"
 #include "norm_affine.cuh"
+#include "norm_statistics.cuh"
 
 struct Forward : Params {
   fused::Epilogue epilogue;
 };
 
+// Source says where the coefficients come from: the step before, the given sums, or Scale and Shift as in
+// op.Key.FinishesNorm. SOURCE is one of them.
+enum Source { FROM_STATISTICS, FROM_SUMS, FROM_SCALE };
+
+struct alignas(2 * sizeof(Real)) Scaling {
+  Real scale, shift;
+};
+
+DEVICE Affine affine_of(const Params& p, const Walk<false>& walk) {
+  if (SOURCE == FROM_STATISTICS) return Affine::of(p, walk.channel, walk.statistic);
+  if (SOURCE == FROM_SCALE) return {0, 0, p.scale[walk.channel], p.shift[walk.channel]};
+  const Statistic batch = Statistic::about(p, 0, given_sums(p, walk.channel));
+  const Affine affine = Affine::with(p, walk.channel, batch.mean, batch.invstd(p));
+  if (walk.chief) History(p, walk.channel).save(p, walk.channel, batch);
+  return affine;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_forward(Forward p) {
-  constexpr int N = in_flight(1 + RESIDUAL + sizeof(fused::Loaded<VECTOR>) / sizeof(Vector));
+  constexpr int N = in_flight(1 + RESIDUAL + SCALED + sizeof(fused::Loaded<VECTOR>) / sizeof(Vector));
   Walk<false> walk(p);
   Affine affine[LANES];
-  walk.share(walk.owner ? Affine::of(p, walk.channel, walk.statistic) : Affine{}, affine);
+  Scaling scaling[LANES];
+  const int64 own = walk.channel + (SOURCE == FROM_SCALE ? p.channels : 0);
+  const Scaling owned = SCALED && walk.owner ? Scaling{p.scale[own], p.shift[own]} : Scaling{};
+  walk.share(walk.owner ? affine_of(p, walk) : Affine{}, affine);
+  if (SCALED) walk.share(owned, scaling);
   while (walk.rows > 0) {
     Vector x[N] = {}, residual[N] = {};
     fused::Loaded<VECTOR> inputs[N] = {};
@@ -24,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_for
         [&](int slot, int64 at) {
           const auto stored = rounded([&](int i) {
             Real y = affine[i % LANES](x[slot][i]);
-            if (RESIDUAL) y += residual[slot][i];
+            if (RESIDUAL) y += SCALED ? fma(residual[slot][i], scaling[i % LANES].scale, scaling[i % LANES].shift) : residual[slot][i];
             return RELU ? relu(y) : y;
           });
           store_pack((Pack<T, VECTOR>*)address(p, p.y, at), p.epilogue.apply(inputs[slot], stored));

@@ -1,30 +1,21 @@
-// Forward, second step: a block turns partial moments into one statistic.
-#include "norm.cuh"
+// Forward, second step: a block turns partial moments into one statistic. It is the last step of a deferred norm.
+#include "norm_statistics.cuh"
 
 extern "C" __global__ void safednn_norm_statistics(Params p) {
   admit_next();  // which works out its indices meanwhile
   await_previous();
   for (int64 s = blockIdx.x; s < p.batches * p.groups; s += gridDim.x) {
-    // These loads come first, to wait for memory together with the partials.
-    T start = origin(p, s / p.groups, s);
-    Real old_mean = element<MEAN_T>(p.running_mean, s), old_var = element<VAR_T>(p.running_var, s);
-    int64 seen = p.cumulative ? *p.seen : 0, span = p.group * p.shares;
-    Pair sums = total(span, [&](int64 i) { return p.partials[s * span + i]; });
+    const T start = p.sums ? T{} : origin(p, s / p.groups, s);
+    const History history(p, s);
+    const Real weight = element<WEIGHT_T>(p.deferred ? p.weight : nullptr, s, 1), bias = element<BIAS_T>(p.deferred ? p.bias : nullptr, s);
+    const int64 span = p.group * p.shares;
+    const Pair sums = p.sums ? given_sums(p, s) : total(span, [&](int64 i) { return p.partials[s * span + i]; });
     if (threadIdx.x != 0) continue;
 
-    double n = p.values, shift = sums.v[0] / n, mean = widen(start) + shift, variance = relu(sums.v[1] / n - shift * shift);
-    double momentum = p.cumulative ? 1.0 / seen : p.momentum;
-    p.mean[s] = mean, p.invstd[s] = rsqrt(variance + p.epsilon);
-    const MEAN_T new_mean = narrow<MEAN_T>((1 - momentum) * old_mean + momentum * mean);
-    const VAR_T new_var = narrow<VAR_T>((1 - momentum) * old_var + momentum * variance * n / (n - 1));
-    if (p.running_mean && !is_finite(widen(new_mean))) {
-      p.reporter.report(s, reported_bits(widen(new_mean)), 0);
-    } else if (p.running_var && !is_finite(widen(new_var))) {
-      p.reporter.report(s, reported_bits(widen(new_var)), 0);
-    } else {
-      if (p.running_mean) ((MEAN_T*)p.running_mean)[s] = new_mean;
-      if (p.running_var) ((VAR_T*)p.running_var)[s] = new_var;
-    }
+    const Statistic batch = Statistic::about(p, widen(start), sums);
+    history.save(p, s, batch);
+    const Real scale = batch.invstd(p) * weight;
+    if (p.deferred) p.scale[s] = scale, p.shift[s] = bias - batch.mean * scale;
   }
 }
 

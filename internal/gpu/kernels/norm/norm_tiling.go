@@ -8,10 +8,9 @@ import (
 )
 
 const (
-	normResident = 2   // RESIDENT in norm_walk.cuh
-	normWidest   = 32  // threads across a dense matrix: with 8 columns each, every column still has a thread to own it
-	normFewest   = 4   // rows for a thread, below which starting a block costs more than it gains
-	normMost     = 512 // rows for a thread, above which sums in float32 lose accuracy
+	normResident = 2  // RESIDENT in norm_walk.cuh
+	normWidest   = 32 // threads across a dense matrix: with 8 columns each, every column still has a thread to own it
+	normFewest   = 4  // rows for a thread, below which starting a block costs more than it gains
 )
 
 // normTiling is how a norm's work is divided. Its numbers are those of Params and Tiling in norm.cuh.
@@ -89,7 +88,7 @@ func (t *normTiling) tilePlanes() {
 // splitRows deals the rows out to blocks, so that these make whole waves on a GPU that holds that many at once.
 func (t *normTiling) splitRows(wave int) {
 	blocks, steps := t.batches*t.tiles, jit.CeilDiv(t.rows, t.depth)
-	t.parts = max(min(wave/blocks, steps/normFewest), jit.CeilDiv(steps, normMost))
+	t.parts = max(min(wave/blocks, steps/normFewest), jit.CeilDiv(steps, LongestSum))
 	ragged := func(n int) bool { return 10*n < 9*jit.CeilDiv(n, wave)*wave }
 	for ragged(blocks*t.parts) && steps/(t.parts+1) >= 4*normFewest {
 		t.parts++

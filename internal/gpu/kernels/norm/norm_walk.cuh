@@ -69,6 +69,7 @@ template <bool DOWN> struct Walk {
   int rows;  // that are left
   Cursor cursor;
   bool owner;
+  bool chief;                       // it is the first of all that own a column in its channel
   int64 batch, channel, statistic;  // of the column that it owns
   Pair* partial;                    // where the block's sums of that column go
 
@@ -84,6 +85,7 @@ template <bool DOWN> struct Walk {
     int64 run = PLANES ? column : column / t.run, fold = PLANES ? 0 : run / p.channels;
     int64 copy = PLANES ? 0 : column + (fold - run) * t.run;  // among the columns of its channel
     owner = threadIdx.x < width * LANES && column < t.columns;
+    chief = owner && copy == 0 && part == 0;
     channel = run - fold * p.channels;
     statistic = batch * p.groups + channel / p.group;
     partial = p.partials + (batch * p.channels + channel) * p.shares + copy * parts + part;

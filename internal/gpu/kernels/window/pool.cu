@@ -1,6 +1,7 @@
 // op.Pool, for the MAXIMUM or the average. For small undilated windows KERNEL and STRIDE are constants with one
 // decimal digit for each axis, so that all loads are in flight at once; otherwise they are 0.
-// The GRADIENT gathers, so it needs no atomics. For the maximum it first marks where in its window each one lies.
+// The GRADIENT gathers, so it needs no atomics. For the maximum it first marks where in its window each one lies,
+// unless the forward pass has. That may apply a deferred norm to its inputs: SCALED, and then RECTIFIED.
 #include "volume.cuh"
 
 typedef MARK Mark;
@@ -14,6 +15,7 @@ struct Params {
   Points points;
   Axis axis[3];
   uint64 adaptive, count_padding;
+  const float *scale, *shift;
   Volume<T> from, to;
   Volume<Mark> marks;
 };
@@ -60,6 +62,43 @@ struct Windows {
   }
 };
 
+#if MAXIMUM
+constexpr Mark UNMARKED = (Mark)~0ull;
+
+// Like PyTorch, it marks the first maximum or the last NaN. In a forward pass it stores that too.
+extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p) {
+  await_previous();
+  if (thread_index() >= p.points.count) return;
+  const Point o = p.points[thread_index()];
+  const Windows in(p, o);
+  Pack<float, V> scale, shift;
+  if (SCALED) scale = load_pack((const Pack<float, V>*)(p.scale + o.channel)), shift = load_pack((const Pack<float, V>*)(p.shift + o.channel));
+  Number best[V] = {};
+  Index found[V];
+#pragma unroll
+  for (int j = 0; j < V; j++) found[j] = UNMARKED;
+  for_box(in.d.taps, in.h.taps, in.w.taps, [&](Coord d, Coord h, Coord w) {
+    Pack<T, V> values = p.from.load(o, in.d[d], in.h[h], in.w[w]);
+#pragma unroll
+    for (int j = 0; SCALED && j < V; j++) {
+      const Number scaled = widen(values.v[j]) * scale.v[j] + shift.v[j];
+      values.v[j] = narrow<T>(RECTIFIED ? relu(scaled) : scaled);
+    }
+#pragma unroll
+    for (int j = 0; j < V; j++) {
+      const Number v = widen(values.v[j]);
+      if ((d | h | w) == 0 || v > best[j] || v != v) best[j] = v, found[j] = in.mark(in.d[d], in.h[h], in.w[w]);
+    }
+  });
+  Pack<Mark, V> marks;
+  Pack<T, V> maxima;
+#pragma unroll
+  for (int j = 0; j < V; j++) marks.v[j] = found[j], maxima.v[j] = narrow<T>(best[j]);
+  p.marks.store(o, marks);
+  if (!GRADIENT) p.to.store(o, maxima);
+}
+#endif
+
 #if !GRADIENT
 // larger passes NaN on.
 template <class E, int N> DEVICE Pack<E, N> larger(Pack<E, N> a, const Pack<E, N> b) {
@@ -100,34 +139,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool(Params p) {
 #endif
 }
 #else
-
-#if MAXIMUM
-constexpr Mark UNMARKED = (Mark)~0ull;
-
-// Like PyTorch, it marks the first maximum or the last NaN.
-extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p) {
-  await_previous();
-  if (thread_index() >= p.points.count) return;
-  const Point o = p.points[thread_index()];
-  const Windows in(p, o);
-  Number best[V] = {};
-  Index found[V];
-#pragma unroll
-  for (int j = 0; j < V; j++) found[j] = UNMARKED;
-  for_box(in.d.taps, in.h.taps, in.w.taps, [&](Coord d, Coord h, Coord w) {
-    const Pack<T, V> values = p.from.load(o, in.d[d], in.h[h], in.w[w]);
-#pragma unroll
-    for (int j = 0; j < V; j++) {
-      const Number v = widen(values.v[j]);
-      if ((d | h | w) == 0 || v > best[j] || v != v) best[j] = v, found[j] = in.mark(in.d[d], in.h[h], in.w[w]);
-    }
-  });
-  Pack<Mark, V> marks;
-#pragma unroll
-  for (int j = 0; j < V; j++) marks.v[j] = found[j];
-  p.marks.store(o, marks);
-}
-#endif
 
 // Share is what one window gives to the gradients of its inputs.
 struct Share {

@@ -36,7 +36,7 @@ func newVolumes(b *jit.Builder, k *op.Key) volumes {
 		}
 	}
 	v.Indexing, v.width = b.Indexing(k, reaches...), op.MaxAlign/v.in.DType.Size()
-	for _, d := range k.Operands {
+	for _, d := range k.Operands[:op.Scale] {
 		if d.Present() && !packsChannels(&d, v.width) {
 			v.width = 1
 		}
@@ -97,14 +97,21 @@ func Pool(b *jit.Builder, k *op.Key) {
 	v.defines["MAXIMUM"], v.defines["KERNEL"], v.defines["STRIDE"], v.defines["MARK"] = k.Fn == op.Max, kernel, stride, mark
 	v.defines["PLANES"] = v.averagesPlanes()
 
+	v.defines["SCALED"], v.defines["RECTIFIED"] = k.Operands[op.Scale].Present(), k.Has(op.Rectified)
+	geometry = append(geometry, "scale", jit.OptionalOperand(k, op.Scale), "shift", jit.OptionalOperand(k, op.Shift))
+
 	name, marks := "safednn_pool", jit.Fields{"data", jit.Null(), "stride", make([]int, 5)}
+	marked := k.Operands[op.Index].Present()
+	if marked {
+		name, marks = "safednn_pool_mark", v.volume(op.Index)
+	}
 	if k.Has(op.Gradient) {
 		name = "safednn_pool_gradient"
 		for a := 0; a < 3 && kernel != 0; a++ {
 			v.grid.Shape[2+a] = jit.CeilDiv(v.in.Shape[2+a]+k.Pad[a]%k.Stride[a], k.Stride[a])
 		}
 	}
-	if k.Has(op.Gradient) && k.Fn == op.Max {
+	if k.Has(op.Gradient) && k.Fn == op.Max && !marked {
 		layout := k.Operands[op.X].Layout()
 		if v.width > 1 {
 			layout = op.ChannelsLast
@@ -131,17 +138,8 @@ func (v *volumes) averagesPlanes() bool {
 
 // fixedWindow returns the macros KERNEL and STRIDE. They are 0 unless the windows are small and none is empty.
 func (v *volumes) fixedWindow() (kernel, stride int) {
-	const mostTaps = 9 // larger windows would take too long to compile
-	k := v.key
-	if k.Has(op.Adaptive) || k.Dilation != op.Unit.Dilation || v.in.Len() == 0 || v.out.Len() == 0 {
-		return 0, 0
-	}
-	for a, taps, cell := 0, 1, 1; a < 3; a++ {
-		taps, cell = taps*k.Kernel[a], cell*k.Stride[a]
-		if max(taps, cell) > mostTaps || k.Pad[a] >= k.Kernel[a] || (v.out.Shape[2+a]-1)*k.Stride[a]-k.Pad[a] >= v.in.Shape[2+a] {
-			return 0, 0
-		}
-		kernel, stride = kernel*10+k.Kernel[a], stride*10+k.Stride[a]
+	for a := 0; a < 3 && v.key.HasSmallWindows(); a++ {
+		kernel, stride = kernel*10+v.key.Kernel[a], stride*10+v.key.Stride[a]
 	}
 	return kernel, stride
 }
