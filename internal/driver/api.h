@@ -57,6 +57,16 @@
     (CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,      \
      CUstream s, void **params, void **extra),                                                                         \
     (f, gx, gy, gz, bx, by, bz, shared, s, params, extra))                                                             \
+  X(CUresult, cuTensorMapEncodeTiled,                                                                                  \
+    (CUtensorMap *map, CUtensorMapDataType t, uint32_t rank, void *p, const uint64_t *sizes, const uint64_t *strides,  \
+     const uint32_t *box, const uint32_t *steps, CUtensorMapInterleave i, CUtensorMapSwizzle s,                        \
+     CUtensorMapL2promotion l2, CUtensorMapFloatOOBfill fill),                                                         \
+    (map, t, rank, p, sizes, strides, box, steps, i, s, l2, fill))                                                     \
+  X(CUresult, cuTensorMapEncodeIm2col,                                                                                 \
+    (CUtensorMap *map, CUtensorMapDataType t, uint32_t rank, void *p, const uint64_t *sizes, const uint64_t *strides,  \
+     const int *lower, const int *upper, uint32_t channels, uint32_t pixels, const uint32_t *steps,                    \
+     CUtensorMapInterleave i, CUtensorMapSwizzle s, CUtensorMapL2promotion l2, CUtensorMapFloatOOBfill fill),          \
+    (map, t, rank, p, sizes, strides, lower, upper, channels, pixels, steps, i, s, l2, fill))                          \
   X(CUresult, cuGraphCreate, (CUgraph *g, unsigned flags), (g, flags))                                                 \
   X(CUresult, cuGraphDestroy, (CUgraph g), (g))                                                                        \
   X(CUresult, cuGraphAddChildGraphNode, (CUgraphNode *node, CUgraph g, const CUgraphNode *after, size_t n, CUgraph c), \

@@ -143,28 +143,65 @@ static outcome execute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan, cons
   return o;
 }
 
-// step is the layout that NewProgram writes.
+// step is the layout that NewProgram writes. Its tensor maps follow its arguments.
 typedef struct {
-  uint64_t kind, target, grid[3], block[3], shared, early, nargs;
+  uint64_t kind, target, grid[3], block[3], shared, early, nargs, nmaps;
   struct {
     uint64_t slot, add;
   } args[];
 } step;
+
+// tensor_map is the layout that TensorMap.appendTo writes.
+typedef struct {
+  uint64_t rank, pixels, sizes[5], strides[5];
+  struct {
+    int64_t box, step, lower, upper;
+  } axes[5];
+} tensor_map;
+
+static const tensor_map *maps_of(const step *s) { return (const tensor_map *)(s->args + s->nargs); }
+
+static outcome encode(CUtensorMap *map, const tensor_map *m, uint64_t address) {
+  uint32_t box[5], steps[5];
+  int lower[5], upper[5];
+  for (int i = 0; i < 5; i++)
+    box[i] = m->axes[i].box, steps[i] = m->axes[i].step, lower[i] = m->axes[i].lower, upper[i] = m->axes[i].upper;
+  CUtensorMapSwizzle swizzle = box[0] == 16   ? CU_TENSOR_MAP_SWIZZLE_32B
+                               : box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                              : CU_TENSOR_MAP_SWIZZLE_128B;
+  if (m->pixels)
+    return CALL(cuTensorMapEncodeIm2col, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, m->rank, (void *)address, m->sizes,
+                m->strides + 1, lower + 1, upper + 1, box[0], m->pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return CALL(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, m->rank, (void *)address, m->sizes,
+              m->strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
 
 static outcome malformed(const char *why) { return (outcome){CUDA_ERROR_INVALID_VALUE, "Run", strdup(why)}; }
 
 // A graph can hold an early launch from CUDA 12.3, which also brought the names.
 static bool captures_early_launches(void) { return names_kernels(); }
 
-static outcome launch_early(const step *s, CUstream stream, uint64_t *args) {
+// launch encodes the tensor maps each time, as they hold addresses. CUDA copies them with the other parameter.
+static outcome launch(const step *s, CUstream stream, uint64_t *args, bool captured) {
+  CUtensorMap maps[MAX_MAPS];
+  for (size_t i = 0; i < s->nmaps; i++) {
+    outcome o = encode(maps + i, maps_of(s) + i, args[s->nargs - s->nmaps + i]);
+    if (o.code) return o;
+  }
+  void *params[] = {args, maps};
+  if (!s->early || !captured || !captures_early_launches())
+    return CALL(cuLaunchKernel, s->target, s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2],
+                s->shared, stream, params, NULL);
   CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
   CUlaunchConfig how = {s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2], s->shared, stream, &early, 1};
-  return CALL(cuLaunchKernelEx, &how, s->target, (void *[]){args}, NULL);
+  return CALL(cuLaunchKernelEx, &how, s->target, params, NULL);
 }
 
 static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const uint64_t *slots, size_t nslots, bool captured) {
   static const uint64_t fewest[] = {[STEP_ENGINE] = 1, [STEP_COPY] = 3, [STEP_SET] = 3, [STEP_GRAPH] = 1};
-  if (s->kind > STEP_GRAPH || s->nargs < fewest[s->kind] || s->nargs > MAX_ARGS)
+  if (s->kind > STEP_GRAPH || s->nargs < fewest[s->kind] + s->nmaps || s->nargs > MAX_ARGS || s->nmaps > MAX_MAPS)
     return malformed("a step has the wrong kind or number of arguments");
   uint64_t a[MAX_ARGS];
   for (size_t i = 0; i < s->nargs; i++) {
@@ -174,9 +211,7 @@ static outcome queue(const step *s, CUstream stream, cudnnHandle_t handle, const
   }
   switch (s->kind) {
   case STEP_KERNEL:
-    if (s->early && captured && captures_early_launches()) return launch_early(s, stream, a);
-    return CALL(cuLaunchKernel, s->target, s->grid[0], s->grid[1], s->grid[2], s->block[0], s->block[1], s->block[2],
-                s->shared, stream, (void *[]){a}, NULL);
+    return launch(s, stream, a, captured);
   case STEP_ENGINE:
     return execute(handle, s->target, a, s->nargs);
   case STEP_COPY:
@@ -196,7 +231,7 @@ outcome run(CUcontext bound, CUstream stream, cudnnHandle_t handle, const uint64
   for (size_t at = 0; at < nwords && !o.code;) {
     const step *s = (const step *)(words + at);
     o = queue(s, stream, handle, slots, nslots, captured);
-    at += sizeof *s / sizeof *words + 2 * s->nargs;
+    at = (const uint64_t *)(maps_of(s) + s->nmaps) - words;
   }
   if (marker) {
     CUresult written = api.cuStreamWriteValue32_v2(stream, marker, value, 0);

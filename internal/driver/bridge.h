@@ -56,7 +56,7 @@ inspection inspect(CUcontext bound, CUdeviceptr address);
 
 // These follow program.go.
 enum { STEP_KERNEL, STEP_ENGINE, STEP_COPY, STEP_SET, STEP_GRAPH };
-enum { MAX_ARGS = 512 };
+enum { MAX_ARGS = 512, MAX_MAPS = 4 };
 
 outcome run(CUcontext bound, CUstream stream, cudnnHandle_t handle, const uint64_t *words, size_t nwords,
             const uint64_t *slots, size_t nslots, CUdeviceptr marker, uint32_t value, bool captured);

@@ -72,7 +72,7 @@ func TestSignaturesMatchTheHeaders(t *testing.T) {
 func TestTypesMatchTheHeaders(t *testing.T) {
 	expressions := []string{
 		"sizeof(CUmemPoolProps)", "_Alignof(CUmemPoolProps)", "sizeof(CUDA_KERNEL_NODE_PARAMS_v2)",
-		"sizeof(CUlaunchAttribute)", "_Alignof(CUlaunchAttribute)", "sizeof(CUlaunchConfig)",
+		"sizeof(CUlaunchAttribute)", "_Alignof(CUlaunchAttribute)", "sizeof(CUlaunchConfig)", "sizeof(CUtensorMap)",
 		"__builtin_types_compatible_p(CUlogsCallback, void (*)(void *, CUlogLevel, char *, size_t))",
 	}
 	for name, fields := range map[string][]string{

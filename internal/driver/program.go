@@ -12,7 +12,8 @@ type StepKind uint8
 
 // The kinds of step, and their arguments.
 const (
-	// StepKernel launches Function. Its one parameter is a struct of the arguments, at most MaxArgs 64-bit words.
+	// StepKernel launches Function. Its parameter is a struct of the arguments, at most MaxArgs 64-bit words.
+	// With Maps it has a second one, an array of those, and the last arguments are their tensors' addresses.
 	StepKernel StepKind = iota
 	// StepEngine executes the cuDNN plan Engine. The first argument is the workspace, and pairs of a tensor's ID
 	// and its address follow.
@@ -37,6 +38,7 @@ type Step struct {
 	Early       bool   // in a graph, the kernel may start before the one before it has ended, and waits for that itself; from sm_90
 	Engine      Descriptor
 	Args        []Arg
+	Maps        []TensorMap // at most four
 }
 
 // Program is the steps of one operation, which [Context.Run] queues in a single cgo call. It is immutable.
@@ -55,9 +57,12 @@ func NewProgram(steps ...Step) *Program {
 		}
 		p.words = append(p.words, uint64(s.Kind), uint64(s.Function)|uint64(s.Engine),
 			uint64(s.Grid[0]), uint64(s.Grid[1]), uint64(s.Grid[2]),
-			uint64(s.Block[0]), uint64(s.Block[1]), uint64(s.Block[2]), uint64(s.Shared), early, uint64(len(s.Args)))
+			uint64(s.Block[0]), uint64(s.Block[1]), uint64(s.Block[2]), uint64(s.Shared), early, uint64(len(s.Args)), uint64(len(s.Maps)))
 		for _, a := range s.Args {
 			p.words = append(p.words, uint64(a.Slot), a.Add)
+		}
+		for _, m := range s.Maps {
+			p.words = m.appendTo(p.words)
 		}
 	}
 	return p

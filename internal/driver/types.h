@@ -7,7 +7,8 @@
 
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUpointer_attribute, CUstreamCaptureMode,
     CUgraphNodeType, CUlogLevel, nvrtcResult, cudnnStatus_t, cudnnBackendDescriptorType_t,
-    cudnnBackendAttributeName_t, cudnnBackendAttributeType_t;
+    cudnnBackendAttributeName_t, cudnnBackendAttributeType_t, CUtensorMapDataType, CUtensorMapInterleave,
+    CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
 
 typedef uintptr_t CUdeviceptr, CUcontext, CUstream, CUevent, CUmodule, CUfunction, CUkernel, CUmemoryPool, CUgraph,
     CUgraphNode, CUgraphExec, CUlogsCallbackHandle, nvrtcProgram, cudnnHandle_t, cudnnBackendDescriptor_t;
@@ -44,6 +45,10 @@ typedef struct {
   unsigned numAttrs;
 } CUlaunchConfig;
 
+typedef struct {
+  uint64_t opaque[16];
+} __attribute__((aligned(128))) CUtensorMap;
+
 enum {
   CUDA_ERROR_INVALID_VALUE = 1,
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
@@ -74,6 +79,13 @@ enum {
   CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
   CU_STREAM_CAPTURE_MODE_RELAXED = 2,
   CU_STREAM_NON_BLOCKING = 1,
+  CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
+  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0,
+  CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
+  CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,
+  CU_TENSOR_MAP_SWIZZLE_32B = 1,
+  CU_TENSOR_MAP_SWIZZLE_64B = 2,
+  CU_TENSOR_MAP_SWIZZLE_128B = 3,
   NVRTC_ERROR_OUT_OF_MEMORY = 1,
   NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = 7,
   CUDNN_STATUS_EXECUTION_FAILED = 5000,

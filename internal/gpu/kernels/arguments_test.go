@@ -15,7 +15,7 @@ import (
 
 // argumentPrelude names the struct that a kernel takes, and sorts its members as jit.WordType does.
 const argumentPrelude = `
-template <class P> __device__ P parameter_of(void (*)(P));
+template <class P, class... Maps> __device__ P parameter_of(void (*)(P, Maps...));
 template <class M> constexpr bool is_pointer = false;
 template <class M> constexpr bool is_pointer<M*> = true;
 template <class M> constexpr bool is_double = false;

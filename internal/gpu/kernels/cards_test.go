@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -61,13 +62,14 @@ func (noGPU) Function(driver.Module, string, int) (driver.Function, error)      
 var tensorCoreKernels = []string{
 	"safednn_conv_mma", "safednn_conv_image", "safednn_conv_gemm", "safednn_conv_pointwise", "safednn_conv_stem", "safednn_conv_stem_packed",
 	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_conv_sweep", "safednn_conv_sweep_weight",
-	"safednn_conv_taps", "safednn_conv_taps_weight", "safednn_conv_normed", "safednn_matmul_mma",
+	"safednn_conv_taps", "safednn_conv_taps_weight", "safednn_conv_normed", "safednn_conv_hopper", "safednn_matmul_mma",
 }
 
 // requireFits checks a lowering against what the card's driver accepts.
 func (c card) requireFits(t *testing.T, lowered jit.Lowered, what string) {
 	sm := cmp.Or(c.imitates, c.sm)
 	for _, name := range lowered.Kernels {
+		require.False(t, strings.Contains(name, "hopper") && sm != 90, what)
 		if sm < 80 {
 			require.NotContains(t, tensorCoreKernels, name, what)
 		}

@@ -68,6 +68,7 @@ var convFamilies = []struct {
 	{"sweep_weight", (*conv.Fixed).SweepWeight, convKinds[2:], plainConv([]int{8, 16, 24, 32}, []int{16, 32}, channelsLast)},
 	{"taps", (*conv.Fixed).Taps, convKinds[:2], plainConv([]int{1, 1, 3, 16}, []int{1, 3, 8, 16, 32}, bothLayouts)},
 	{"taps_weight", (*conv.Fixed).TapsWeight, convKinds[2:], plainConv([]int{1, 1, 3, 16}, []int{1, 3, 8, 16, 32}, bothLayouts)},
+	{"hopper", (*conv.Fixed).Hopper, convKinds[:2], hopperConv},
 }
 
 func plainConv(channels, filters []int, layouts []op.Layout) convDraw {
@@ -102,7 +103,7 @@ func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) 
 	c.lower = func(l *Library, k *op.Key) (jit.Lowered, error) {
 		v := variant(l)
 		tensorCores := []string{"mma", "gemm", "pointwise", "stem", "tf32", "sweep", "taps", "spread"}
-		if l.Info.Capability < 80 && slices.Contains(tensorCores, strings.Fields(v.Name)[0]) {
+		if l.Info.Capability < 80 && slices.Contains(tensorCores, strings.Fields(v.Name)[0]) || l.Info.Capability != 90 && strings.Contains(v.Name, "hopper") {
 			return l.Lower(k)
 		}
 		return v.Build()

@@ -185,7 +185,7 @@ func TestMarkAndDelay(t *testing.T) {
 
 func TestEveryKernelAwaitsThePreviousOne(t *testing.T) {
 	// Walk's constructor waits, after its arithmetic.
-	start := regexp.MustCompile(`^[^\n]*\{\n(  (admit_next|constexpr).*\n)*  (await_previous\(\);|Walk<\w+> walk\(p\);)`)
+	start := regexp.MustCompile(`^[^\n]*\{\n(  (admit_next|constexpr|set_up_barriers).*\n)*  (await_previous\(\);|Walk<\w+> walk\(p\);)`)
 	for _, k := range everyKernel() {
 		require.Regexp(t, start, k.text, k.file)
 	}

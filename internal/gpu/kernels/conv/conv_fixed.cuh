@@ -6,6 +6,7 @@
 #pragma once
 #include "conv_finishing.cuh"
 #include "epilogue.cuh"
+#include "prologue.cuh"
 #include "sums.cuh"
 
 // View is the shape and strides of an operand. RUN_C and RUN_W are the most elements that an aligned access can
@@ -42,6 +43,7 @@ struct Params {
   const T *in, *filter, *bias, *residual;
   T* out;
   float* partial;
+  before::Prologue prologue;
   fused::Epilogue epilogue;
   sums::Operands<T> sums;
   Finishing norm;

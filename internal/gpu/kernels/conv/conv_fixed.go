@@ -41,10 +41,11 @@ func Specialized(l *jit.Library, k *op.Key) []jit.Variant {
 	if c := NewFixed(l, k); c != nil {
 		return c.Variants()
 	}
-	return Spread(l, k)
+	return slices.Concat(HopperPhases(l, k), Spread(l, k))
 }
 
-// Variants lists the best few that any family offers. Without an epilogue, a tiled matrix product is left to cuDNN.
+// Variants lists the best few that any family offers. Without an epilogue, a tiled matrix product is left to cuDNN,
+// except on sm_90.
 func (c *Fixed) Variants() []jit.Variant {
 	best := func(families ...[]jit.Variant) []jit.Variant {
 		all := slices.Concat(families...)
@@ -59,8 +60,12 @@ func (c *Fixed) Variants() []jit.Variant {
 	if c.key.FinishesNorm() { // the other families can only follow that
 		return c.Normed()
 	}
-	if c.key.HasPrologue() { // the other families can only follow it
-		return nil
+	var hopper []jit.Variant
+	if c.fillsHopper() {
+		hopper = c.Hopper()
+	}
+	if c.key.HasPrologue() || c.key.PreparesInput() && len(hopper) > 0 { // the other families can only follow a prologue
+		return hopper
 	}
 	if c.key.PreparesInput() { // these take gaps in their input
 		return slices.Concat(best(c.Sweep(), c.MMA()), best(c.Gemm()))
@@ -72,6 +77,9 @@ func (c *Fixed) Variants() []jit.Variant {
 		return dot
 	}
 	variants := best(dot, c.Sweep(), c.PackedStem(), c.Taps(), c.Stem(), c.MMA(), c.Pointwise(), c.Depthwise(), c.Thin())
+	if len(hopper) > 0 {
+		return append(hopper, variants...)
+	}
 	if c.key.Epilogue.Present() && (len(variants) == 0 || c.key.Products() > tinyForTiles) {
 		variants = append(variants, best(c.Gemm())...)
 	}
@@ -185,7 +193,8 @@ func sliceCount(tiles, products, wanted int) int {
 // variant launches safednn_conv_KERNEL from conv_KERNEL.cu, with the tuning beside the macros of conv_fixed.cuh.
 // If the tuning has SLICES, the kernel writes that many partial weight gradients, and a second one sums them.
 // SHARED is the bytes of dynamic shared memory. With SHARES it writes that many partial sums of each channel of its output.
-func (c *Fixed) variant(kernel, label string, grid jit.Dim, threads int, tuning jit.Defines) jit.Variant {
+// The amendments add to the launch what only one kernel needs.
+func (c *Fixed) variant(kernel, label string, grid jit.Dim, threads int, tuning jit.Defines, amendments ...func(*jit.Launch)) jit.Variant {
 	name := fmt.Sprintf("%s kernel %s", strings.ReplaceAll(kernel, "_", " "), label)
 	return jit.Variant{Name: name, Build: func() (jit.Lowered, error) {
 		k, b := &c.key, c.NewBuilder(name)
@@ -207,11 +216,17 @@ func (c *Fixed) variant(kernel, label string, grid jit.Dim, threads int, tuning 
 		shared, _ := tuning["SHARED"].(int)
 		shares, _ := tuning["SHARES"].(int)
 		sums := norm.BeginSums(b, k, shares)
-		epilogue := b.Epilogue(k)
-		b.Launch(jit.Launch{Sources: sources, File: "conv_" + kernel + ".cu", Name: "safednn_conv_" + kernel, Defines: macros, Generated: epilogue.Headers,
-			Grid: grid, Block: jit.Dim{threads}, Shared: shared},
+		prologue, epilogue := b.Prologue(k), b.Epilogue(k)
+		maps.Copy(epilogue.Headers, prologue.Headers)
+		launch := jit.Launch{Sources: sources, File: "conv_" + kernel + ".cu", Name: "safednn_conv_" + kernel, Defines: macros, Generated: epilogue.Headers,
+			Grid: grid, Block: jit.Dim{threads}, Shared: shared}
+		for _, amend := range amendments {
+			amend(&launch)
+		}
+		b.Launch(launch,
 			jit.Fields{"in", c.inSlot, "filter", jit.Offset(jit.Operand(op.W), c.filterStart*c.filter.DType.Size()), "bias", op.Bias,
-				"residual", addend, "out", c.outSlot, "partial", partial, "epilogue", epilogue.Fields, "sums", sums.Fields, "norm", finishingFields(k)})
+				"residual", addend, "out", c.outSlot, "partial", partial, "prologue", prologue.Fields, "epilogue", epilogue.Fields,
+				"sums", sums.Fields, "norm", finishingFields(k)})
 		sums.Finish()
 		if sliced {
 			sumSlices(b, k, partial, parts)

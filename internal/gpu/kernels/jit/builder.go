@@ -25,7 +25,8 @@ type Launch struct {
 	Defines     Defines
 	Generated   map[string]string // the texts of further headers, by the names that File includes
 	Grid, Block Dim
-	Shared      int // bytes of dynamic shared memory
+	Shared      int         // bytes of dynamic shared memory
+	Maps        []TensorMap // the kernel's second parameter, if there are any
 }
 
 // Builder collects the steps of one lowering. It keeps the first error, which Finish returns.
@@ -68,8 +69,11 @@ func (b *Builder) Launch(k Launch, params Fields) {
 		}
 	}
 	step := driver.Step{Kind: driver.StepKernel, Shared: uint32(k.Shared), Early: b.Info.Capability >= 90, Args: args}
+	for _, m := range k.Maps {
+		step.Args, step.Maps = append(step.Args, m.Address), append(step.Maps, m.TensorMap)
+	}
 	k.Defines = maps.Clone(k.Defines) // the caller may go on to change them
-	b.checkLimits(k, len(args))
+	b.checkLimits(k, len(step.Args))
 	for i := range 3 {
 		step.Grid[i], step.Block[i] = uint32(max(k.Grid[i], 1)), uint32(max(k.Block[i], 1))
 	}

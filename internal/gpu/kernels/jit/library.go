@@ -189,6 +189,9 @@ func (l *Library) Options(k Launch) []string {
 	if l.Info.Imitates != 0 {
 		options = append(options, fmt.Sprintf("-DARCH=%d", 10*l.Info.Imitates))
 	}
+	if strings.Contains(k.File, "hopper") { // it may use all of hopper.cuh, and runs only on sm_90
+		options = append(options, "--gpu-architecture=sm_90a")
+	}
 	return options
 }
 

@@ -47,11 +47,25 @@ struct Prologue {
   }
 
   template <class E, int N> DEVICE Pack<E, N> apply(const Loaded<N>& loaded, Pack<E, N> x) const {
+    const auto shifted = [&](int j) {
+      const Acc<E> scaled = widen(x.v[j]) * widen(loaded.scale.v[j]);
+      return SHIFTED ? scaled + widen(loaded.shift.v[j]) : scaled;
+    };
+#if ARCH >= 800
+    if constexpr (SCALED && sizeof(E) == 2 && N > 1) {  // two at a time
+      Words<E, N> pairs = reinterpret<Words<E, N>>(x);
 #pragma unroll
-    for (int j = 0; SCALED && j < N; j++) {
-      const Acc<E> scaled = widen(x.v[j]) * widen(loaded.scale.v[j]), shifted = SHIFTED ? scaled + widen(loaded.shift.v[j]) : scaled;
-      x.v[j] = narrow<E>(RECTIFIED ? relu(shifted) : shifted);
+      for (int i = 0; i < N / 2; i++) {
+        if constexpr (same<E, float16> && same<Scale, E> && !SHIFTED && !RECTIFIED)
+          pairs.v[i] = multiply_half_pair(pairs.v[i], reinterpret<Words<E, N>>(loaded.scale).v[i]);
+        else
+          pairs.v[i] = round_pair<same<E, bfloat16>, RECTIFIED>(shifted(2 * i), shifted(2 * i + 1));
+      }
+      return reinterpret<Pack<E, N>>(pairs);
     }
+#endif
+#pragma unroll
+    for (int j = 0; SCALED && j < N; j++) x.v[j] = narrow<E>(RECTIFIED ? relu(shifted(j)) : shifted(j));
     return x;
   }
 };

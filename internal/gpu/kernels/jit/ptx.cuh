@@ -1,4 +1,4 @@
-// The only inline PTX. Kernels include no CUDA headers, which a machine without the toolkit lacks.
+// The inline PTX, but for that of hopper.cuh. Kernels include no CUDA headers, which a machine without the toolkit lacks.
 #pragma once
 
 // ARCH is the architecture whose code is chosen: the GPU's, unless it imitates an older one.
@@ -78,6 +78,23 @@ __device__ __forceinline__ unsigned max_half_pair(unsigned a, unsigned b) {
 __device__ __forceinline__ unsigned max_bfloat_pair(unsigned a, unsigned b) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+}
+
+__device__ __forceinline__ unsigned multiply_half_pair(unsigned a, unsigned b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// round_pair packs two neighbours as float16 or bfloat16. Its ReLU passes NaN on.
+template <bool BFLOAT, bool WITH_RELU> __device__ __forceinline__ unsigned round_pair(float first, float second) {
+  unsigned pair;
+#define ROUND(form) asm("cvt.rn." form "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first))
+  if (!BFLOAT && WITH_RELU) ROUND("relu.f16");
+  if (!BFLOAT && !WITH_RELU) ROUND("f16");
+  if (BFLOAT && WITH_RELU) ROUND("relu.bf16");
+  if (BFLOAT && !WITH_RELU) ROUND("bf16");
+#undef ROUND
+  return pair;
 }
 #endif
 

@@ -1,0 +1,35 @@
+package jit
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/safednn/safednn/internal/driver"
+	"github.com/safednn/safednn/internal/op"
+)
+
+// TensorMap is a map with its tensor's address, which is aligned to 16 bytes.
+type TensorMap struct {
+	driver.TensorMap
+	Address driver.Arg
+}
+
+// WarpgroupProduct returns a header for [Launch.Generated] with the one instruction that has a form for each width:
+//
+//	void start_product(float (&sum)[columns / 2], uint64 a, uint64 b, bool add)
+//
+// It starts the product of a 64×16 and a 16×columns matrix of a half type, whose descriptors are a and b: see hopper.cuh.
+// Neighbours in memory are terms of one sum, but in a transposed b they are columns.
+func WarpgroupProduct(t op.DType, columns int, transposed bool) string {
+	var names, operands []string
+	for i := range columns / 2 {
+		names, operands = append(names, fmt.Sprint("%", i)), append(operands, fmt.Sprintf(`"+f"(sum[%d])`, i))
+	}
+	n, element := len(names), map[op.DType]string{op.Float16: "f16", op.BFloat16: "bf16"}[t]
+	instruction := fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%[2]s {%s}, %%%d, %%%d, add, 1, 1, 0, %d;",
+		columns, element, strings.Join(names, ","), n, n+1, Bit(transposed))
+	return fmt.Sprintf(`DEVICE void start_product(float (&sum)[%d], uint64 a, uint64 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %%%d, 0; %s }" : %s : "l"(a), "l"(b), "r"((int)add));
+}
+`, n, n+2, instruction, strings.Join(operands, ", "))
+}
