@@ -32,7 +32,7 @@ func TestLayerNormOfContiguousRows(t *testing.T) {
 	for _, x := range []op.Desc{
 		nhwc(op.Float16, 3, 96, 56, 56), nhwc(op.Float16, 1, 96, 9, 7), nhwc(op.Float16, 1, 192, 5, 5), nhwc(op.Float16, 3, 768, 7, 7),
 		nhwc(op.Float16, 1, 8, 9, 7), nhwc(op.Float16, 1, 2600, 2, 3), nhwc(op.Float16, 1, 9000, 3, 1), nhwc(op.Float16, 0, 768, 2, 2),
-		nhwc(op.Float32, 2, 200, 3, 3),
+		nhwc(op.Float32, 2, 200, 3, 3), nhwc(op.Float32, 5, 48, 61, 59),
 	} {
 		c := testCase{key: op.Key{Axis: 1, Flags: op.OneAxis}}
 		checkLayerNorm(t, fmt.Sprint(x.DType, x.Dims()), c, x.DType, func() op.Desc { return x })

@@ -1,5 +1,6 @@
 // op.LayerNorm, or its GRADIENT. A team takes a row, in packs of V. Each lane keeps its HELD packs in registers, so that
 // the row is read once; if HELD is 0 the row is too long for that, and each pass reads it again.
+// With SUMS, which needs HELD, a block takes rows in turn and sums the parameters' gradients on the way.
 // The weight has the type TW and its gradient TDW. The bias and its gradient have the type TB.
 #include "index.cuh"
 #if !GRADIENT
@@ -36,6 +37,7 @@ struct Params {
   Matrix<TW> weight;
   Matrix<TB> bias;
   Statistics* statistics;  // if not null, it gets those of each row
+  Pair* partials;          // with SUMS: [length blocks]
 #if !GRADIENT
   fused::Epilogue epilogue;  // if it has steps, out has no gaps
 #endif
@@ -110,6 +112,7 @@ DEVICE Statistics measure(const Params& p, const Lane& lane, const Input<T>& x) 
   return {mean, residue, rsqrt(relu(sums.b * share - residue * residue) + (Number)p.eps), 0};
 }
 
+#if !GRADIENT
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_layer_norm(const GRID_CONSTANT Params p) {
   await_previous();
   const Index row = Team::number();
@@ -117,7 +120,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_layer_norm(const G
   const Input<T> x(p.x, lane, p.x.rows(row));
   const Index out_start = p.out.rows(row);
   const Input<TW> weight(p.weight, lane, 0, 1);
-#if !GRADIENT
   const Input<TB> bias(p.bias, lane, 0);
   const Statistics s = measure(p, lane, x);
   lane.each([&](int k, Index i) {
@@ -130,21 +132,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_layer_norm(const G
     for (int j = 0; j < V; j++) values.v[j] = narrow<T>(s.normalize(values.v[j]) * widen(w.v[j]) + widen(b.v[j]));
     store_pack(to, p.epilogue.apply(inputs, values));
   });
+}
 #else
-  const Input<T> dy(p.dy, lane, p.dy.rows(row));
+// Columns is a lane's share of the parameters' gradients.
+typedef Pair Columns[SUMS ? HELD : 1][V];
+
+DEVICE void differentiate(const Params& p, Index row, Columns& columns) {
+  const Lane lane = {Team::mine(), row, row < p.rows ? (Index)p.packs : 0};
+  const Input<T> x(p.x, lane, p.x.rows(row)), dy(p.dy, lane, p.dy.rows(row));
+  const Input<TW> weight(p.weight, lane, 0, 1);
+  const Index out_start = p.out.rows(row);
   const Statistics s = measure(p, lane, x);
   if (p.statistics && row < p.rows && lane.team.lane == 0) p.statistics[row] = s;
-  if (!p.out.data) return;
+  if (!SUMS && !p.out.data) return;
   Pair sums = {};
   lane.each([&](int k, Index i) {
     const Pack<T, V> values = x(k, i), g = dy(k, i);
     const Pack<TW, V> w = weight(k, i);
 #pragma unroll
     for (int j = 0; j < V; j++) {
-      const Number weighted = widen(g.v[j]) * widen(w.v[j]);
-      sums.a += weighted, sums.b += weighted * s.normalize(values.v[j]);
+      const Number weighted = widen(g.v[j]) * widen(w.v[j]), normal = s.normalize(values.v[j]);
+      sums.a += weighted, sums.b += weighted * normal;
+      if (SUMS) columns[k][j].a += widen(g.v[j]) * normal, columns[k][j].b += widen(g.v[j]);
     }
   });
+  if (!p.out.data) return;
   sums = team_sum(lane.team, sums);
   const Number offset = sums.a * (Number)p.share, slope = sums.b * (Number)p.share;
   lane.each([&](int k, Index i) {
@@ -156,10 +168,43 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_layer_norm(const G
       values.v[j] = narrow<T>((widen(g.v[j]) * widen(w.v[j]) - offset - slope * s.normalize(values.v[j])) * s.invstd);
     store_pack(p.out.at(out_start, i), values);
   });
-#endif
 }
 
-#if GRADIENT
+// store_columns adds up the block's teams, which lie along z, as its share of the partial sums.
+DEVICE void store_columns(const Params& p, const Columns& columns) {
+  __shared__ Pair held[V][THREADS + 1];
+  const uint32 lanes = blockDim.y, teams = blockDim.z;
+#pragma unroll
+  for (int k = 0; k < HELD; k++) {
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < V; j++) held[j][Team::thread()] = columns[k][j];
+    __syncthreads();
+    for (uint32 i = Team::thread(); i < lanes * V && k * lanes + i / V < p.packs; i += lanes * teams) {
+      Pair total = {};
+#pragma unroll 4
+      for (uint32 team = 0; team < teams; team++) {
+        const Pair part = held[i % V][team * lanes + i / V];
+        total.a += part.a, total.b += part.b;
+      }
+      p.partials[(uint64)(k * lanes * V + i) * gridDim.x + blockIdx.x] = total;
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) safednn_layer_norm_gradient(const GRID_CONSTANT Params p) {
+  await_previous();
+  Columns columns = {};
+  if constexpr (SUMS) {
+#pragma unroll 1
+    for (uint64 first = (uint64)blockIdx.x * blockDim.z; first < p.rows; first += (uint64)gridDim.x * blockDim.z)
+      differentiate(p, first + threadIdx.z, columns);
+    store_columns(p, columns);
+  } else {
+    differentiate(p, Team::number(), columns);
+  }
+}
+
 struct Sums {
   uint64 rows, packs, shares;
   uint64 add_weight, add_bias;
@@ -170,7 +215,7 @@ struct Sums {
   TB* dbias;
 };
 
-// A team sums a pack of columns for the parameters' gradients. The blocks along y take turns at the rows.
+// Without SUMS, a team sums a pack of columns for the parameters' gradients. The blocks along y take turns at the rows.
 extern "C" __global__ void __launch_bounds__(THREADS) safednn_layer_norm_sums(const GRID_CONSTANT Sums p) {
   await_previous();
   const Team team = Team::mine();

@@ -91,47 +91,73 @@ func Layer(b *jit.Builder, k *op.Key) {
 		return
 	}
 	block, perBlock, held := m.teams(b)
+	summed := k.Operands[op.DW].Present() || k.Operands[op.DBias].Present()
+	inOnePass := summed && held > 0
 	kernel := jit.Launch{Sources: sources, File: "layer_norm.cu", Name: "safednn_layer_norm",
 		Grid: jit.Dim{jit.CeilDiv(m.count, perBlock)}, Block: block,
-		Defines: m.With(jit.Defines{"ELEMENT": dtype, "WIDTH": m.width, "HELD": held, "GRADIENT": k.Has(op.Gradient),
+		Defines: m.With(jit.Defines{"ELEMENT": dtype, "WIDTH": m.width, "HELD": held, "GRADIENT": k.Has(op.Gradient), "SUMS": inOnePass,
 			"TW":  cmp.Or(k.Operands[op.W].DType, k.Operands[op.DW].DType, dtype),
 			"TDW": cmp.Or(k.Operands[op.DW].DType, k.Operands[op.W].DType, dtype),
 			"TB":  cmp.Or(k.Operands[op.Bias].DType, k.Operands[op.DBias].DType, dtype)})}
-	out, statistics := op.Y, jit.Null()
-	if k.Has(op.Gradient) {
-		out = op.DX
+	params := func(out op.Slot, statistics, partials driver.Arg) jit.Fields {
+		return jit.Fields{"rows", m.count, "packs", m.packs, "eps", jit.Scalar(0), "share", 1 / float64(m.packs*m.width),
+			"x", m.matrix(op.X), "out", m.matrix(out), "dy", m.matrix(op.DY), "weight", m.matrix(op.W), "bias", m.matrix(op.Bias),
+			"statistics", statistics, "partials", partials}
 	}
-	summed := k.Operands[op.DW].Present() || k.Operands[op.DBias].Present()
-	if summed {
-		statistics = b.Reserve(m.count * 4 * op.Accumulator(dtype).Size())
-	}
-	params := jit.Fields{"rows", m.count, "packs", m.packs, "eps", jit.Scalar(0), "share", 1 / float64(m.packs*m.width),
-		"x", m.matrix(op.X), "out", m.matrix(out), "dy", m.matrix(op.DY), "weight", m.matrix(op.W), "bias", m.matrix(op.Bias),
-		"statistics", statistics}
 	if !k.Has(op.Gradient) {
 		epilogue := b.Epilogue(k)
-		kernel.Generated, params = epilogue.Headers, append(params, "epilogue", epilogue.Fields)
+		kernel.Generated = epilogue.Headers
+		b.Launch(kernel, append(params(op.Y, jit.Null(), jit.Null()), "epilogue", epilogue.Fields))
+		return
 	}
-	b.Launch(kernel, params)
-	if summed {
+	kernel.Name = "safednn_layer_norm_gradient"
+	switch {
+	case inOnePass:
+		groups := kernel.Grid[0] // of rows; every block gets about as many
+		shares := jit.CeilDiv(groups, max(jit.CeilDiv(groups, b.Resident(2*jit.BlockThreads/(block[1]*block[2]))), 1))
+		partials := m.reservePartials(b, shares)
+		kernel.Grid[0] = shares
+		b.Launch(kernel, params(op.DX, jit.Null(), partials))
+		m.finishColumns(b, kernel, m.sums(shares, jit.Null(), partials), shares)
+	case summed:
+		statistics := b.Reserve(m.count * 4 * op.Accumulator(dtype).Size())
+		b.Launch(kernel, params(op.DX, statistics, jit.Null()))
 		m.sumColumns(b, kernel, statistics)
+	default:
+		b.Launch(kernel, params(op.DX, jit.Null(), jit.Null()))
 	}
 }
 
-// sumColumns adds the kernels that give the parameters' gradients.
-func (m *matrices) sumColumns(b *jit.Builder, kernel jit.Launch, statistics driver.Arg) {
-	const steps = 4 // the least rows for a lane
-	k, length := m.key, m.packs*m.width
-	block, perBlock := b.TeamBlock(m.packs, jit.CeilDiv(m.count, steps), !m.alongRows)
-	blocks := jit.CeilDiv(m.packs, perBlock)
-	shares := max(min(b.Resident(4)/blocks, m.count/(block[1]*steps)), 1)
-	params := jit.Fields{"rows", m.count, "packs", m.packs, "shares", shares,
+// leastSteps is the fewest terms of a column for a lane.
+const leastSteps = 4
+
+func (m *matrices) reservePartials(b *jit.Builder, shares int) driver.Arg {
+	return b.Reserve(m.packs * m.width * shares * 2 * op.Accumulator(m.key.Operands[op.X].DType).Size())
+}
+
+// sums returns the fields of a Sums.
+func (m *matrices) sums(shares int, statistics, partials driver.Arg) jit.Fields {
+	k := m.key
+	return jit.Fields{"rows", m.count, "packs", m.packs, "shares", shares,
 		"add_weight", k.Has(op.AccumulateDW), "add_bias", k.Has(op.AccumulateDB), "x", m.matrix(op.X), "dy", m.matrix(op.DY),
-		"statistics", statistics, "partials", b.Reserve(length * shares * 2 * op.Accumulator(k.Operands[op.X].DType).Size()),
-		"dweight", jit.OptionalOperand(k, op.DW), "dbias", jit.OptionalOperand(k, op.DBias)}
+		"statistics", statistics, "partials", partials, "dweight", jit.OptionalOperand(k, op.DW), "dbias", jit.OptionalOperand(k, op.DBias)}
+}
+
+// sumColumns adds the kernels that give the parameters' gradients in a pass of their own.
+func (m *matrices) sumColumns(b *jit.Builder, kernel jit.Launch, statistics driver.Arg) {
+	block, perBlock := b.TeamBlock(m.packs, jit.CeilDiv(m.count, leastSteps), !m.alongRows)
+	blocks := jit.CeilDiv(m.packs, perBlock)
+	shares := max(min(b.Resident(4)/blocks, m.count/(block[1]*leastSteps)), 1)
+	params := m.sums(shares, statistics, m.reservePartials(b, shares))
 	kernel.Name, kernel.Grid, kernel.Block = "safednn_layer_norm_sums", jit.Dim{blocks, shares}, block
 	b.Launch(kernel, params)
-	block, perBlock = b.TeamBlock(length, jit.CeilDiv(shares, steps), true)
+	m.finishColumns(b, kernel, params, shares)
+}
+
+// finishColumns adds the kernel that sums the shares of each column.
+func (m *matrices) finishColumns(b *jit.Builder, kernel jit.Launch, params jit.Fields, shares int) {
+	length := m.packs * m.width
+	block, perBlock := b.TeamBlock(length, max(jit.CeilDiv(shares, leastSteps), 1), true)
 	kernel.Name, kernel.Grid, kernel.Block = "safednn_layer_norm_finish", jit.Dim{jit.CeilDiv(length, perBlock)}, block
 	b.Launch(kernel, params)
 }
