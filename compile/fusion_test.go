@@ -32,6 +32,29 @@ func requireFusions(t *testing.T, bodies map[string]func(q cudnn.Queue, net half
 	})
 }
 
+func TestWhatBecomesAPrologue(t *testing.T) {
+	gate := func(x T) T { return x.Slice(2, 0, 1).Slice(3, 0, 1) }
+	requireFusions(t, map[string]func(cudnn.Queue, halfNet, T) T{
+		"batchnorm2d+relu+conv2d": func(q cudnn.Queue, net halfNet, x T) T {
+			return net.Pointwise.Conv.Forward(q, nn.ReLU(q, net.Pointwise.Norm.Forward(q, x)))
+		},
+		"mul+conv2d+tanh": func(q cudnn.Queue, net halfNet, x T) T {
+			return nn.Tanh(q, net.Pointwise.Conv.Forward(q, nn.Mul(q, gate(x), x)))
+		},
+		"mul+relu+add, conv2d": func(q cudnn.Queue, net halfNet, x T) T {
+			return net.Pointwise.Conv.Forward(q, nn.Add(q, nn.ReLU(q, nn.Mul(q, x, gate(x))), gate(x)))
+		},
+		"batchnorm2d, conv2d": func(q cudnn.Queue, net halfNet, x T) T { return net.Wide.Conv.Forward(q, net.Wide.Norm.Forward(q, x)) },
+		"mul, conv2d":         func(q cudnn.Queue, net halfNet, x T) T { return net.Pointwise.Conv.Forward(q, nn.Mul(q, x, x)) },
+		"tanh, mul, fill, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {
+			h := nn.Tanh(q, x)
+			gated := nn.Mul(q, h, gate(x))
+			require.NoError(t, tensor.Fill(q, h.Slice(1, 0, 1), 3))
+			return nn.Add(q, net.Pointwise.Conv.Forward(q, gated), h)
+		},
+	})
+}
+
 func TestAConvolutionStoresItsResultBeforeAndAfterAnActivation(t *testing.T) {
 	requireFusions(t, map[string]func(cudnn.Queue, halfNet, T) T{
 		"conv2d+add+tanh, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {

@@ -8,18 +8,20 @@ import (
 
 // splitNorms spells out a batch norm of inference as elementwise nodes, where a later pass gains by that. After a
 // convolution they fold into it, as any other steady scale and shift does. And they take any strides, as a norm does
-// not, so their input can lie inside a concatenation, as in DenseNet.
+// not, so their input can lie inside a concatenation, as in DenseNet. Before a pointwise convolution they are its prologue.
 func splitNorms(g *Graph, _ Options) {
 	var nodes []*Node
 	for _, n := range g.Nodes {
 		folds := steadyNorm(n) && followsBareConv(n)
-		readsPart := steadyNorm(n) && copiedToPart(n.Operand(op.X).Value) && readsOwnParameters(n)
-		if !folds && !readsPart {
+		mayStayWhole := steadyNorm(n) && readsOwnParameters(n)
+		leads := mayStayWhole && !folds && leadsToPrologue(n)
+		readsPart := mayStayWhole && copiedToPart(n.Operand(op.X).Value)
+		if !folds && !leads && !readsPart {
 			nodes = append(nodes, n)
 			continue
 		}
-		if readsPart { // with other shapes the input may be no such part, and the norm stays whole
-			for _, v := range present(n.Operand(op.W), n.Operand(op.RunningVar)) {
+		if readsPart || leads { // with other shapes that may not be so, and the norm stays whole
+			for _, v := range present(n.Operand(op.W), n.Operand(op.Bias), n.Operand(op.RunningMean), n.Operand(op.RunningVar)) {
 				g.MayRead = append(g.MayRead, v.Value)
 			}
 		}
@@ -32,15 +34,35 @@ func splitNorms(g *Graph, _ Options) {
 		}
 		g.derive(n, op.Fold, n.Op.Scalars[0], scale, gamma, View{}, variance)
 
-		centred, scaled := temporary(&x.Desc, wide, x.Desc.Layout()), temporary(&x.Desc, wide, x.Desc.Layout())
-		last := newMap(n, n.Op.Fn, n.Output(), present(scaled, alongChannels(n.Operand(op.Bias), &x.Desc), n.Operand(op.Residual))...)
+		centred, scaled, shift := x, temporary(&x.Desc, wide, x.Desc.Layout()), n.Operand(op.Bias)
+		if leads { // float32 has 13 bits more than the input, so the mean may join the shift
+			vector := func() View { return temporary(&variance.Desc, wide, op.ChannelsFirst) }
+			moved := g.derive(n, op.Multiply, 0, vector(), g.derive(n, op.Affine, -1, vector(), n.Operand(op.RunningMean)), scale)
+			shift = g.derive(n, op.Identity, 0, vector(), present(moved, shift)...)
+		} else {
+			centred = temporary(&x.Desc, wide, x.Desc.Layout())
+			nodes = append(nodes, newMap(n, op.Subtract, centred, x, alongChannels(n.Operand(op.RunningMean), &x.Desc)))
+		}
+		last := newMap(n, n.Op.Fn, n.Output(), present(scaled, alongChannels(shift, &x.Desc), n.Operand(op.Residual))...)
 		last.Op.Fused = n.Origins()
-		nodes = append(nodes,
-			newMap(n, op.Subtract, centred, x, alongChannels(n.Operand(op.RunningMean), &x.Desc)),
-			newMap(n, op.Multiply, scaled, centred, alongChannels(scale, &x.Desc)),
-			last)
+		nodes = append(nodes, newMap(n, op.Multiply, scaled, centred, alongChannels(scale, &x.Desc)), last)
 	}
 	g.Nodes = nodes
+}
+
+// leadsToPrologue reports whether the only reader of a norm, or of the ReLU that follows it, wants a prologue.
+func leadsToPrologue(norm *Node) bool {
+	reader := func(n *Node) *Node {
+		if v := n.Output().Value; v.private() && len(v.users) == 2 && v.users[0] == n {
+			return v.users[1]
+		}
+		return nil
+	}
+	next := reader(norm)
+	if next != nil && isElementwise(next) && next.Op.Fn == op.ReLU {
+		next = reader(next)
+	}
+	return next != nil && wantsPrologue(next) && norm.Operand(op.Residual).Value == nil
 }
 
 // steadyNorm reports whether a node is a batch norm of inference whose vectors change only with the parameters.

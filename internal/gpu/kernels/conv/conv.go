@@ -1,6 +1,8 @@
 package conv
 
 import (
+	"cmp"
+	"maps"
 	"strings"
 
 	"github.com/safednn/safednn/internal/driver"
@@ -46,11 +48,13 @@ func Lower(b *jit.Builder, k *op.Key) {
 	if slices > 1 {
 		partial = reserveSlices(b, k, slices)
 	}
-	epilogue, dense := b.Epilogue(k), withoutGaps(k.Operands[k.Kind.Output()].Volume())
+	prologue, epilogue, dense := b.Prologue(k), b.Epilogue(k), withoutGaps(k.Operands[k.Kind.Output()].Volume())
+	maps.Copy(epilogue.Headers, prologue.Headers)
 	b.Launch(jit.Launch{
 		Sources: sources, File: "conv_direct.cu", Name: "safednn_conv_direct_" + pass, Defines: forPass(k),
 		Grid: jit.Dim{min(jit.CeilDiv(outputs*slices, 256), 1<<20)}, Block: jit.Dim{256}, Generated: epilogue.Headers,
-	}, append(convParams(k, convAddend(k), byName), "partial", partial, "slices", slices, "dense", byName(dense.Strides[:5]), "epilogue", epilogue.Fields))
+	}, append(convParams(k, convAddend(k), byName), "partial", partial, "slices", slices, "dense", byName(dense.Strides[:5]),
+		"prologue", prologue.Fields, "epilogue", epilogue.Fields))
 	if slices > 1 {
 		sumSlices(b, k, partial, slices)
 	}
@@ -71,13 +75,18 @@ func check(b *jit.Builder, k *op.Key, pass string, outputs int) {
 		b.Set(jit.Operand(op.Index), 0, k.Operands[op.Index].Bytes())
 		return
 	}
-	warps := min(k.Terms()/1024+1, 16)
+	warps, dtype := min(k.Terms()/1024+1, 16), k.Operands[op.W].DType
+	defines := forPass(k)
+	defines["SCALE_T"], defines["SHIFT_T"] = cmp.Or(k.Operands[op.Scale].DType, dtype), cmp.Or(k.Operands[op.Shift].DType, dtype)
+	vectors := func(s op.Slot) jit.Fields {
+		return jit.Fields{"data", jit.OptionalOperand(k, s), "stride", k.Operands[s].Strides[:2]}
+	}
 	b.Launch(jit.Launch{
-		Sources: sources, File: "conv_check.cu", Name: "safednn_conv_check_" + pass, Defines: forPass(k),
+		Sources: sources, File: "conv_check.cu", Name: "safednn_conv_check_" + pass, Defines: defines,
 		Grid: jit.Dim{k.Axis}, Block: jit.Dim{32 * warps},
 	}, append(convParams(k, op.Residual, asArray), "samples", op.Index, "seed", jit.Seed(), "signs", jit.OptionalOperand(k, op.Signs),
-		"norm", finishingFields(k), "norm_rows", k.Operands[op.Scale].Shape[0], "norm_rectified", k.Has(op.Rectified),
-		"roundoff", op.Roundoff(k.Operands[op.W].DType)))
+		"scale", vectors(op.Scale), "shift", vectors(op.Shift), "rectified", k.Has(op.Rectified),
+		"norm", finishingFields(k), "norm_rows", k.Operands[op.Scale].Shape[0], "roundoff", op.Roundoff(dtype)))
 }
 
 // reserveSlices returns room for partial weight gradients, each laid out like W.

@@ -1,7 +1,8 @@
 // The float64 reference that judges convolution plans: see op.Sample. It is a transcription of the definition,
 // and shares no indexing with the kernels that it judges. One block recomputes one sample.
 //
-// T is the element type. One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
+// T is the element type, and SCALE_T and SHIFT_T are those of a prologue.
+// One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
 #include "conv_finishing.cuh"
 
 // Operand has three spatial axes.
@@ -17,6 +18,13 @@ struct Operand {
   }
 };
 
+template <class E> struct Vectors {
+  const E* data;  // null if absent
+  int64 stride[2];
+
+  DEVICE double at(int64 n, int64 c) const { return data ? widen(data[n * stride[0] + c * stride[1]]) : 0; }
+};
+
 struct Params {
   Operand x, w, y, residual;
   const T* bias;
@@ -24,8 +32,11 @@ struct Params {
   double* samples;
   uint64 seed;
   const uint8* signs;
+  Vectors<SCALE_T> scale;
+  Vectors<SHIFT_T> shift;
+  int64 rectified;
   Finishing norm;
-  int64 norm_rows, norm_rectified;
+  int64 norm_rows;
   double roundoff;
 
   // finished returns an element of a norm's result, or NaN if it or its sign is not what the operand `in` gives.
@@ -37,9 +48,17 @@ struct Params {
       const double product = row < norm_rows ? value * norm.scale[i] : value, offset = row < norm_rows ? norm.shift[i] : 0;
       want += product + offset, size += fabs(product) + fabs(offset);
     }
-    const double got = widen(norm.result[at]), error = fabs(got - (norm_rectified && want < 0 ? 0 : want));
+    const double got = widen(norm.result[at]), error = fabs(got - (rectified && want < 0 ? 0 : want));
     const bool wrong = is_finite(got) && error > 2 * roundoff * fabs(want) + 0x1p-21 * size + 0x1p-24;
     return wrong || norm.signs && (norm.signs[at / 8] >> at % 8 & 1) != (got > 0) ? __longlong_as_double(-1) : got;
+  }
+
+  // input returns an element of X after the prologue.
+  DEVICE double input(int64 n, int64 c, int64 d, int64 h, int64 w) const {
+    const double value = x.at(n, c, d, h, w);
+    if (!scale.data) return value;
+    const double shifted = value * scale.at(n, c) + shift.at(n, c);
+    return widen(narrow<T>(rectified ? ::relu(shifted) : shifted));
   }
 
   // meets returns the position in X that position o of Y meets through a tap.
@@ -96,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(512) safednn_conv_check_forward(Par
   record(p, p.y, e, p.w.size[1], p.w, [&](int64 c, int64 td, int64 th, int64 tw) {
     const int64 d = p.meets(0, e.i[2], td), h = p.meets(1, e.i[3], th), w = p.meets(2, e.i[4], tw);
     if (p.norm.result && p.x.has(d, h, w)) return p.finished(p.x, n, group * p.w.size[1] + c, d, h, w) * p.w.at(k, c, td, th, tw);
-    return p.x.has(d, h, w) ? p.x.at(n, group * p.w.size[1] + c, d, h, w) * p.w.at(k, c, td, th, tw) : 0.0;
+    return p.x.has(d, h, w) ? p.input(n, group * p.w.size[1] + c, d, h, w) * p.w.at(k, c, td, th, tw) : 0.0;
   });
 }
 

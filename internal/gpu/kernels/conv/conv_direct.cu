@@ -2,6 +2,7 @@
 //
 // T is the element type. One of PASS_FORWARD, PASS_DATA and PASS_WEIGHT is defined, and only its kernel is compiled.
 #include "epilogue.cuh"
+#include "prologue.cuh"
 
 typedef Acc<T> A;
 
@@ -33,6 +34,7 @@ struct Params {
   A* partial;  // [slices][elements of W]
   int64 slices;
   Point dense;  // the strides that the output would have without gaps
+  before::Prologue prologue;
   fused::Epilogue epilogue;
 };
 
@@ -44,6 +46,15 @@ DEVICE A dot(const T* a, int64 a_step, const T* b, int64 b_step, int64 count) {
   A sum = 0;
 #pragma unroll 4
   for (; count > 0; count--, a += a_step, b += b_step) sum += widen(*a) * widen(*b);
+  return sum;
+}
+
+// prepared_dot is the dot of all channels of X at i, after the prologue, with those of W at t.
+DEVICE A prepared_dot(const Params& p, Point i, Point t) {
+  A sum = 0;
+#pragma unroll 4
+  for (; t.c < p.w.size.c; t.c++, i.c++)
+    sum += widen(p.prologue.apply(p.prologue.load<1>(i.n, i.c), Pack<T, 1>{{*p.x.at(i)}}).v[0]) * widen(*p.w.at(t));
   return sum;
 }
 
@@ -66,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_direct_forward(Pa
       for (t.h = 0, i.h = o.h * p.stride.h - p.pad.h; t.h < p.w.size.h; t.h++, i.h += p.dilation.h) {
         if (!within(i.h, p.x.size.h)) continue;
         for (t.w = 0, i.w = o.w * p.stride.w - p.pad.w; t.w < p.w.size.w; t.w++, i.w += p.dilation.w) {
-          if (within(i.w, p.x.size.w)) sum += dot(p.x.at(i), p.x.stride.c, p.w.at(t), p.w.stride.c, p.w.size.c);
+          if (!within(i.w, p.x.size.w)) continue;
+          sum += before::SCALED ? prepared_dot(p, i, t) : dot(p.x.at(i), p.x.stride.c, p.w.at(t), p.w.stride.c, p.w.size.c);
         }
       }
     }

@@ -27,7 +27,7 @@ func imageTile(k *op.Key) (rows, columns, shared int) {
 // isImageLayer reports whether conv_image.cu takes k, as it does the first layer of most networks in half precision.
 func isImageLayer(l *jit.Library, k *op.Key) bool {
 	const farthest = 1 << 10
-	if k.Kind != op.ConvForward || k.Operands[op.W].Rank != 4 || k.Products() == 0 || l.Info.Capability < 80 {
+	if k.Kind != op.ConvForward || k.PreparesInput() || k.Operands[op.W].Rank != 4 || k.Products() == 0 || l.Info.Capability < 80 {
 		return false
 	}
 	x, w, y := k.Operands[op.X].Volume(), k.Operands[op.W].Volume(), k.Operands[op.Y].Volume()
