@@ -33,7 +33,7 @@ type Formula struct {
 	Int   Loop[int64] // nil if it has no meaning for integers
 
 	// CUDA is an expression in a, b, c, s1 and s2, of the type N in which it computes. It may call the kernels'
-	// function.cuh. Half, if set, replaces it where N is float and the result is rounded to a half type.
+	// function.cuh. Half, if set, replaces it where N is float and the result is rounded to a half type, named Stored.
 	CUDA, Half string
 }
 

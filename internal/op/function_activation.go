@@ -68,7 +68,7 @@ var activations = map[Fn]*Function{
 		Name: "gelu", Takes: Floats,
 		value: Formula{
 			Inputs: 1, Float: unary(func(x float64) float64 { return weighted(normalCDF(x), x) }),
-			CUDA: "weighted(normal_cdf(a), a)", Half: "half_gelu(a)",
+			CUDA: "weighted(normal_cdf(a), a)", Half: "half_gelu<Stored>(a)",
 		},
 		gradient: chain(func(x, dy, _, _ float64) float64 {
 			return dy * (normalCDF(x) + weighted(math.Exp(-x*x/2), x)/(math.Sqrt2*math.SqrtPi))

@@ -79,17 +79,26 @@ DEVICE float half_sigmoid(float x) {
   return (x < 0 ? e : 1) * quick_reciprocal(1 + e);
 }
 
-// half_gelu is relu(x) - t * normal_cdf(-t) for t = |x|. The polynomial is a minimax fit of that tail's log2, which
-// gives it to within 2e-5 as far as float16 reaches (5.7), and 2e-4 from there. At 14.5 it has underflowed.
-// It is raised by 24 for quick_exp2, to reach bfloat16's subnormal numbers.
-DEVICE float half_gelu(float x) {
-  const float t = fminf(fabsf(x), 14.5f);
-  const float coefficients[] = {1.35040082e-07f, -4.41703878e-06f, 8.35393439e-05f, -0.00102380395f, 0.00869452581f,
-                                -0.0540570877f,  -0.458633453f,    -1.15107048f,    24 - 1.00002241f};
-  float logarithm = -1.80313675e-09f;
+// polynomial has the highest power first.
+template <int COUNT> DEVICE float polynomial(const float (&coefficients)[COUNT], float t) {
+  float sum = coefficients[0];
 #pragma unroll
-  for (const float coefficient : coefficients) logarithm = fmaf(logarithm, t, coefficient);
-  return fmaf(-t, quick_exp2(logarithm) * 0x1p-24f, relu(x));
+  for (int i = 1; i < COUNT; i++) sum = fmaf(sum, t, coefficients[i]);
+  return sum;
+}
+
+// half_gelu is relu(x) - t * normal_cdf(-t) for t = |x|. The polynomials are minimax fits of that tail's log2.
+template <class Stored> DEVICE float half_gelu(float x) {
+  if constexpr (same<Stored, float16>) {  // within 6e-6 for its normal numbers; at 6 it has underflowed
+    const float t = fminf(fabsf(x), 6);
+    const float logarithm = polynomial({3.24452142e-05f, -0.000748426921f, 0.00794229986f, -0.0530518843f, -0.459170366f, -1.1510367f, -1.00000758f}, t);
+    return fmaf(-t, quick_exp2(logarithm), larger_or_nan(x, 0));
+  } else {  // within 2e-4, as far as 14.5; it is raised by 24 for quick_exp2, to reach bfloat16's subnormal numbers
+    const float t = fminf(fabsf(x), 14.5f);
+    const float logarithm = polynomial({-1.80313675e-09f, 1.35040082e-07f, -4.41703878e-06f, 8.35393439e-05f, -0.00102380395f,
+                                        0.00869452581f, -0.0540570877f, -0.458633453f, -1.15107048f, 24 - 1.00002241f}, t);
+    return fmaf(-t, quick_exp2(logarithm) * 0x1p-24f, larger_or_nan(x, 0));
+  }
 }
 
 }  // namespace fused

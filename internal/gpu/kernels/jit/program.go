@@ -118,6 +118,7 @@ func (p *Program) writeInstruction(text *strings.Builder, i int) {
 	summed := p.key.Kind == op.Reduce || p.key.Has(op.Accumulate)
 	if in.Half != "" && in.Number == op.Float32 && in.DType != op.Accumulator(in.DType) && !summed {
 		formula = in.Half
+		fmt.Fprintf(text, ";\n    typedef %v Stored", in.DType)
 	}
 	if last {
 		fmt.Fprintf(text, ";\n    return %s;\n  }\n", formula)

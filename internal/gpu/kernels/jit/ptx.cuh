@@ -68,6 +68,16 @@ __device__ __forceinline__ void admit_next() {
 #endif
 }
 
+// larger_or_nan passes a NaN in a on.
+__device__ __forceinline__ float larger_or_nan(float a, float b) {
+#if ARCH >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b ? b : a;
+#endif
+}
+
 #if ARCH >= 800
 // The larger of each of two pairs of packed values, or NaN if either is.
 __device__ __forceinline__ unsigned max_half_pair(unsigned a, unsigned b) {
