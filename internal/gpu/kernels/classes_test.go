@@ -30,6 +30,19 @@ func TestSoftmax(t *testing.T) {
 	}
 }
 
+func TestSoftmaxOfRowsInRegisters(t *testing.T) {
+	t.Parallel()
+	for i, shape := range [][]int{{37, 256}, {5, 1000}, {2, 3, 4096}, {3, 8192}} {
+		for j, dtype := range []op.DType{op.Float16, op.Float32} {
+			x := op.Dense(dtype, op.ChannelsFirst, shape...)
+			c := testCase{key: keyOf(op.Softmax, 0, op.Flag((i+j)%2)*op.Logarithm, operands{op.X: x, op.Y: x}),
+				prepare: plant(op.X, 2*shape[len(shape)-1], math.Inf(-1), 200, math.NaN(), math.Inf(1))}
+			c.key.Axis = len(shape) - 1
+			check(t, fmt.Sprint(shape, dtype), c)
+		}
+	}
+}
+
 // indices returns a testCase.prepare that draws Index from [0, limit), and at times from the others.
 func indices(limit int, others ...float64) func(*fixture) {
 	return func(f *fixture) {

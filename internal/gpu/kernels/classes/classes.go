@@ -38,6 +38,27 @@ func (r *rowSet) rows(s op.Slot) jit.Fields {
 	return jit.Fields{"data", jit.OptionalOperand(r.key, s), "stride", d.Strides[r.axis], "walk", r.Walk(d, r.order)}
 }
 
+// inPacks reports whether each row of an operand is whole, aligned packs of a width.
+func (r *rowSet) inPacks(s op.Slot, width int) bool {
+	d := &r.key.Operands[s]
+	return d.Strides[r.axis] == 1 && r.length%width == 0 && jit.Aligned(d, width) &&
+		!slices.ContainsFunc(r.order, func(axis int) bool { return d.Strides[axis]%width != 0 })
+}
+
+// holdRows gives the rows of X and Y teams that keep them in registers, if they can, and sets the macros for that.
+func (r *rowSet) holdRows(d jit.Defines) {
+	const held, shortest = 4, 32 // packs of a lane, and of a row
+	width := op.MaxAlign / r.key.Operands[op.X].DType.Size()
+	packs := r.length / width
+	lanes := jit.PowerOfTwo(jit.CeilDiv(packs, held))
+	if packs < shortest || lanes > jit.BlockThreads || !r.inPacks(op.X, width) || !r.inPacks(op.Y, width) {
+		return
+	}
+	perBlock := jit.BlockThreads / lanes
+	r.grid, r.block = jit.Dim{jit.CeilDiv(r.count, perBlock)}, jit.Dim{1, lanes, perBlock}
+	d["WIDTH"], d["HELD"] = width, held
+}
+
 // Softmax lowers an op.Softmax.
 func Softmax(b *jit.Builder, k *op.Key) {
 	in, out := op.X, op.Y
@@ -45,7 +66,10 @@ func Softmax(b *jit.Builder, k *op.Key) {
 		in, out = op.Y, op.DX
 	}
 	r := newRowSet(b, k, in, k.Axis)
-	d := r.With(jit.Defines{"ELEMENT": k.Operands[in].DType, "LOGARITHM": k.Has(op.Logarithm), "GRADIENT": k.Has(op.Gradient)})
+	d := r.With(jit.Defines{"ELEMENT": k.Operands[in].DType, "LOGARITHM": k.Has(op.Logarithm), "GRADIENT": k.Has(op.Gradient), "HELD": 0})
+	if !k.Has(op.Gradient) {
+		r.holdRows(d)
+	}
 	b.Launch(jit.Launch{Sources: sources, File: "softmax.cu", Name: "safednn_softmax", Defines: d, Grid: r.grid, Block: r.block},
 		jit.Fields{"rows", r.count, "length", r.length, "in", r.rows(in), "out", r.rows(out), "dy", r.rows(op.DY)})
 }

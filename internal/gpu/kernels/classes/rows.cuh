@@ -35,10 +35,14 @@ DEVICE Number row_maximum(const Team& team, const Row& x, Index n) {
 // shifted is x less its row's maximum. A maximum of +Inf gives 0 like any other.
 DEVICE Number shifted(Number x, Number top) { return x == top && top > 0 ? 0 : x - top; }
 
-// row_exponentials is NaN if +Inf comes twice, as there is then no limit.
+// total_exponentials adds up the lanes' sums. It is NaN if +Inf comes twice, as there is then no limit.
+DEVICE Number total_exponentials(const Team& team, Number sum, Number top) {
+  sum = team.sum(sum);
+  return sum > 1 ? sum + (top - top) : sum;
+}
+
 DEVICE Number row_exponentials(const Team& team, const Row& x, Index n, Number top) {
   Number sum = 0;
   for_lane(team, n, [&](Index i) { sum += exp(shifted(x[i], top)); });
-  sum = team.sum(sum);
-  return sum > 1 ? sum + (top - top) : sum;
+  return total_exponentials(team, sum, top);
 }
