@@ -1,44 +1,12 @@
-// The first stage of a float32 weight gradient in TF32, with stride 1. In and Out are channels-last.
+// The first stage of a weight gradient of conv_tf32.cuh.
 //
-// A block has a role: one depth of taps, WARPS_K times 32 output channels and WARPS_C times 16 input channels. It visits
-// one of SLICES interleaved shares of the tiles of 8 by TILE_W outputs. BLOCKS blocks fit on a multiprocessor.
-//
-// The eight terms of a product are a column of the tile. A warp moves along the columns with the sums of all its taps in
-// registers, so each column of In that it reads serves every tap. Each read fills its place in one operand of
-// mma_16x8x8: wider ones would cost a move for every use.
-#include "conv_fixed.cuh"
+// A block has a role: one depth of taps, WARPS_K times 32 output channels and WARPS_C times 16 input channels. BLOCKS
+// blocks fit on a multiprocessor. A warp moves along the columns with the sums of all its taps in registers, so each
+// column of In that it reads serves every tap. Each read fills its place in one operand of mma_16x8x8: wider ones would
+// cost a move for every use.
+#include "conv_tf32.cuh"
 
 constexpr int BLOCK_K = 32 * WARPS_K, BLOCK_C = 16 * WARPS_C;
-typedef Tiles<8, TILE_W> Tiling;
-
-// Patch is some channels of ROWS by COLUMNS positions in shared memory.
-template <int ROWS, int COLUMNS, int CHANNELS> struct Patch {
-  static constexpr int CHUNKS = CHANNELS / 4, PASS = THREADS / CHUNKS;
-  float v[ROWS][COLUMNS * CHANNELS + 8];  // the gap puts four rows in different banks
-
-  template <class V> DEVICE void fill(const float* data, Point corner) {
-    const int left = threadIdx.x / CHUNKS, c = threadIdx.x % CHUNKS * 4;
-    corner.w += left, corner.c += c;
-    const float* from = address<V>(data, corner);
-#pragma unroll
-    for (int w = 0; w < COLUMNS; w += PASS) {
-      if (w + PASS > COLUMNS && left + w >= COLUMNS) break;
-#pragma unroll
-      for (int h = 0; h < ROWS; h++) {
-        copy_async(&v[h][(left + w) * CHANNELS + c], from + V::at(0, 0, 0, h, w), V::has(corner.d, corner.h + h, corner.w + w));
-      }
-    }
-  }
-
-  // read rounds N neighbouring channels.
-  template <int N> DEVICE Pack<uint32, N> read(int h, int w, int c) const {
-    const Pack<float, N> values = load_pack((const Pack<float, N>*)&v[h][w * CHANNELS + c]);
-    Pack<uint32, N> rounded;
-#pragma unroll
-    for (int i = 0; i < N; i++) rounded.v[i] = float_to_tf32(values.v[i]);
-    return rounded;
-  }
-};
 
 struct Stage {
   Patch<8, TILE_W, BLOCK_K> out;
