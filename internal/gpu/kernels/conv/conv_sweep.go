@@ -50,32 +50,47 @@ func (c *Fixed) shareSteps(t sweepTile, blocks int, abreast bool) (jit.Defines, 
 		jit.CeilDiv(stacks*period, share)
 }
 
-// Sweep offers conv_sweep.cu. From 64 filters on, a matrix product has enough to do with each input that it reads.
+// Sweep offers the kernels on conv_sweep_forward.cuh. From 64 filters on, a matrix product has enough to do with each
+// input that it reads.
 func (c *Fixed) Sweep() []jit.Variant {
 	f := &c.filter
 	filters, channels := f.Shape[0], f.Shape[1]
 	if !c.fitsSweep() || channels%(2*c.chunk()) != 0 || filters > 8 && filters%8 != 0 || filters >= 64 {
 		return nil
 	}
-	pieces, folded := jit.VectorFor(jit.CeilDiv(filters, 8), 2), filters <= 2 && f.Shape[2] > 1
+	pieces := jit.VectorFor(jit.CeilDiv(filters, 8), 2)
+	widest := largestDivisor(jit.CeilDiv(filters, 8*pieces), 2)
 	var variants []jit.Variant
-	for warpsK := largestDivisor(jit.CeilDiv(filters, 8*pieces), 2); warpsK > 0; warpsK-- {
-		t, waves, taps := sweepTile{rows: 4, warpsH: 4, ahead: 1, blocks: (4 - pieces) / warpsK}, 1, c.taps()
-		if folded { // memory bounds it
-			t.ahead, waves, taps = 2, 4, taps/f.Shape[2]
+	if c.Info.Capability == 90 && f.DType.Size() == 2 && pieces == 2 && f.Shape[2] == 3 {
+		t := sweepTile{rows: 2, warpsH: 4, ahead: 1, blocks: 4 / widest}
+		if filters == 16 && channels == 16 { // memory bounds it
+			t = sweepTile{rows: 4, warpsH: 4, ahead: 2, blocks: 2}
 		}
-		width := 8 * pieces * warpsK
-		shared := c.ringBytes(t, channels) + width*channels*taps*f.DType.Size()
-		t.blocks = min(t.blocks, c.resident(shared))
-		if t.blocks == 0 {
-			continue
-		}
-		parts := jit.CeilDiv(filters, width)
-		tuning, blocks := c.shareSteps(t, max(waves*t.blocks*c.Info.Multiprocessors/parts, 1), folded)
-		tuning["TILE_N"], tuning["WARPS_K"], tuning["FOLDED"], tuning["FILTER_RUN"], tuning["SHARED"] = pieces, warpsK, folded, alignedRun(f, 0), shared
-		variants = append(variants, c.variant("sweep", fmt.Sprintf("%dx%dx16", width, t.rows*t.warpsH), jit.Dim{blocks, parts}, 32*t.warpsH*warpsK, tuning))
+		variants = c.sweepVariant("sweep_hopper", t, pieces, widest)
+	}
+	for warpsK := widest; warpsK > 0 && len(variants) < 2; warpsK-- {
+		variants = append(variants, c.sweepVariant("sweep", sweepTile{rows: 4, warpsH: 4, ahead: 1, blocks: (4 - pieces) / warpsK}, pieces, warpsK)...)
 	}
 	return variants
+}
+
+// sweepVariant returns a forward kernel with some pieces in a warp and some warps across, if it fits in shared memory.
+func (c *Fixed) sweepVariant(kernel string, t sweepTile, pieces, warpsK int) []jit.Variant {
+	f := &c.filter
+	filters, channels := f.Shape[0], f.Shape[1]
+	folded, waves, taps, width := filters <= 2 && f.Shape[2] > 1, 1, c.taps(), 8*pieces*warpsK
+	if folded { // memory bounds it
+		t.ahead, waves, taps = 2, 4, taps/f.Shape[2]
+	}
+	shared := c.ringBytes(t, channels) + width*channels*taps*f.DType.Size()
+	t.blocks = min(t.blocks, c.resident(shared))
+	if t.blocks == 0 {
+		return nil
+	}
+	parts := jit.CeilDiv(filters, width)
+	tuning, blocks := c.shareSteps(t, max(waves*t.blocks*c.Info.Multiprocessors/parts, 1), folded)
+	tuning["TILE_N"], tuning["WARPS_K"], tuning["FOLDED"], tuning["FILTER_RUN"], tuning["SHARED"] = pieces, warpsK, folded, alignedRun(f, 0), shared
+	return []jit.Variant{c.variant(kernel, fmt.Sprintf("%dx%dx16", width, t.rows*t.warpsH), jit.Dim{blocks, parts}, 32*t.warpsH*warpsK, tuning)}
 }
 
 // SweepWeight offers conv_sweep_weight.cu.
