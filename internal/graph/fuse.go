@@ -145,7 +145,8 @@ func (g *Graph) feeds(n *Node, c chain) (read View, ok bool) {
 // are still the same at the chain's end.
 func (g *Graph) reaches(n *Node, c chain) (read View, ok bool) {
 	out := n.Output()
-	if !n.onlyWritesOutput() || !out.Value.private() || !out.complete() || out.Value.users[0] != n || c.out().Value == out.Value {
+	movable := n.onlyWritesOutput() || n.Op.Kind == op.GroupNorm // which may also write its statistics
+	if !movable || !out.Value.private() || !out.complete() || out.Value.users[0] != n || c.out().Value == out.Value {
 		return read, false
 	}
 	for _, l := range c.links {
@@ -160,7 +161,12 @@ func (g *Graph) reaches(n *Node, c chain) (read View, ok bool) {
 		}
 	}
 	end := c.last().position
-	changes := slices.ContainsFunc(n.Uses, func(u Use) bool { return g.accessedBetween(&u.View, op.Write, n.position, end) })
+	changes := slices.ContainsFunc(n.Uses, func(u Use) bool {
+		if u.Access.Writes() && u.Value != out.Value {
+			return g.accessedBetween(&u.View, op.Update, n.position, end+1)
+		}
+		return g.accessedBetween(&u.View, op.Write, n.position, end)
+	})
 	return read, read.Value != nil && !changes
 }
 

@@ -73,6 +73,7 @@ const (
 	// GroupNorm normalizes X over each sample's Groups groups of channels, then applies the optional W and Bias.
 	// Operands and S0 are as in BatchNorm, with no Residual, ReLU or running statistics; Mean and InvStd are [N Groups].
 	// With Gradient it writes those of DX, DW and DBias that are present.
+	// With an epilogue, Y may have any strides.
 	GroupNorm
 
 	// LayerNorm normalizes X over the axes from Axis on, or with OneAxis over that one, then applies the optional W and

@@ -180,6 +180,9 @@ func (k *Key) Writes(s Slot) bool { return k.Access(s).Writes() }
 
 // Fits reports whether the operation takes an operand with d's strides in a slot.
 func (k *Key) Fits(s Slot, d *Desc) bool {
+	if k.Kind == GroupNorm && k.Epilogue.Present() && s == Y {
+		return true
+	}
 	if k.Kind.IsConv() && k.Epilogue.Present() && s == k.Kind.Output() || s == X && (k.HasPrologue() || k.Kind == ConvForward && k.Epilogue.Present()) {
 		return true
 	}

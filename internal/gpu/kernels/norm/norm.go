@@ -28,9 +28,6 @@ func Batch(b *jit.Builder, k *op.Key) {
 	lower(b, k, 1, k.Operands[op.X].Shape[1], !k.Has(op.Training))
 }
 
-// Group lowers an op.GroupNorm.
-func Group(b *jit.Builder, k *op.Key) { lower(b, k, k.Operands[op.X].Shape[0], k.Groups, false) }
-
 func lower(b *jit.Builder, k *op.Key, batches, groups int, frozen bool) {
 	n := norm{Builder: b, key: k, dtype: k.Operands[op.X].DType, frozen: frozen, dy: op.DY,
 		mean: jit.Operand(op.Mean), invStd: jit.Operand(op.InvStd)}

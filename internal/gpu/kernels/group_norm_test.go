@@ -1,0 +1,41 @@
+package kernels
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/safednn/safednn/internal/op"
+)
+
+// groupNorms are channels-last shapes, each followed by its number of groups.
+var groupNorms = [][]int{{2, 128, 19, 33, 32}, {1, 16, 40, 50, 81, 16}, {3, 24, 5, 3, 2}, {1, 320, 9, 9, 320}, {2, 96, 700, 32}, {200, 8, 3, 1}, {2, 12, 6, 7, 3}}
+
+func TestGroupNormInChannelsLast(t *testing.T) {
+	t.Parallel()
+	for i, sizes := range groupNorms {
+		x := op.Dense(halfTypes[i%2], op.ChannelsLast, sizes[:len(sizes)-1]...)
+		slots := [][]op.Slot{{op.Y, op.W, op.Bias, op.Mean, op.InvStd}, {op.Y, op.Mean, op.InvStd}, {op.Y, op.W, op.Bias}}[i%3]
+		c := testCase{key: asGroupNorm(normKey(x, 0, op.Identity, slots...), sizes[len(sizes)-1]), scalars: normScalars}
+		check(t, fmt.Sprint(sizes), c)
+		c.prepare = func(f *fixture) { f.set(op.X, func(int) float64 { return 100 + f.rng.NormFloat64() }) }
+		check(t, fmt.Sprint(sizes, "with a large mean"), c)
+	}
+}
+
+func TestGroupNormIntoAConcatenation(t *testing.T) {
+	t.Parallel()
+	r := rand.New(rand.NewPCG(11, 1))
+	for i, sizes := range groupNorms[2:] {
+		for _, x := range []op.Desc{nhwc(op.Float16, sizes[:len(sizes)-1]...), op.Dense(op.Float32, op.Layout(i%2), sizes[:len(sizes)-1]...)} {
+			k := asGroupNorm(normKey(x, 0, op.Identity, op.Y, op.W, op.Bias), sizes[len(sizes)-1])
+			k.Operands[op.Y] = part(op.Dense(x.DType, x.Layout(), resized(x.Dims(), 1, x.Shape[1]+16)...), 1, 8, x.Shape[1])
+			k.Operands[op.Extra] = oneOf(r, x, perChannel(x))
+			k.Epilogue = op.NewEpilogue(x.DType, op.Step{Fn: op.Maximum, In: [3]op.Source{op.Head, op.FromSlot(op.Extra)}, DType: x.DType})
+			require.Nil(t, k.Verify())
+			check(t, fmt.Sprint(sizes, x.DType), testCase{key: k, scalars: normScalars})
+		}
+	}
+}
