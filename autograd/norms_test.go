@@ -57,19 +57,24 @@ func (net *residualNet) step(q cudnn.Queue, in []T) ([]T, error) {
 	return []T{loss}, tape.Backward(loss)
 }
 
+// residualBatch returns images and their targets.
+func residualBatch(q cudnn.Queue) []T {
+	images := func(size int) T { return tensor.Randn(q, tensor.Float16, 1, 4, size, size, 8).Permute(0, 3, 1, 2) }
+	return []T{images(13), images(7)}
+}
+
 // trainOnce returns the loss, and each gradient and running statistic, of one step of a new network.
 func trainOnce(t *testing.T, q cudnn.Queue, compiled bool, meddle func(cudnn.Queue, T)) (outcome [][]float64, err error) {
 	t.Helper()
 	net := newResidualNet(q)
 	net.meddle = meddle
-	images := func(size int) T { return tensor.Randn(q, tensor.Float16, 1, 4, size, size, 8).Permute(0, 3, 1, 2) }
 	step := net.step
 	if compiled {
 		f := must(compile.NewMany(q.Device(), "step", step))
 		defer func() { assert.NoError(t, f.Close()) }()
 		step = func(q cudnn.Queue, in []T) ([]T, error) { return f.CallMany(q, in...) }
 	}
-	results, err := step(q, []T{images(13), images(7)})
+	results, err := step(q, residualBatch(q))
 	if err != nil {
 		return nil, err
 	}
@@ -100,6 +105,14 @@ func TestCompiledNormsGiveTheEagerStep(t *testing.T) {
 		requireTheEagerStep(t, s.Scope(), nil)
 		requireTheEagerStep(t, s.Scope(), func(q cudnn.Queue, x T) { require.NoError(t, tensor.Fill(q, x.Slice(0, 0, 1), 5)) })
 	})
+}
+
+func TestCompiledNormsCanBeProfiled(t *testing.T) {
+	t.Parallel()
+	q := testdev.Open(t, "cpu").Scope()
+	f := must(compile.NewMany(q.Device(), "step", newResidualNet(q).step))
+	assert.Positive(t, must(f.Profile(t.Context(), q, residualBatch(q)...)).Time)
+	require.NoError(t, f.Close())
 }
 
 func openFake(t *testing.T, g *fake.GPU, opts ...cudnn.Option) cudnn.Queue {

@@ -53,7 +53,12 @@ func (w *slider) loadMarks(plane int, room []float64) {
 		start, from := w.windowStart(i), 0
 		tap, _ := unravel(int(mark), w.Kernel)
 		for a, size := range w.in.spatial() {
-			from = from*size + start[a] + tap[a]
+			at := start[a] + tap[a]
+			if at < 0 || at >= size { // as in a profile, whose marks are all 0
+				from = outside
+				break
+			}
+			from = from*size + at
 		}
 		w.from[i] = from
 	}

@@ -95,5 +95,5 @@ func (g *Graph) finishInConvolution(norm *Node) {
 func narrows(conv *Node) bool {
 	const mostWeights = 1 << 16
 	in, w, out := conv.Operand(conv.Op.Kind.Input()).Desc, conv.Operand(op.W).Desc, conv.Output().Desc
-	return isPointwise(conv) && w.Len() <= mostWeights && 2*out.Shape[1] <= in.Shape[1]
+	return isPlain(conv) && w.Len() == in.Shape[1]*out.Shape[1] && w.Len() <= mostWeights && 2*out.Shape[1] <= in.Shape[1]
 }

@@ -72,7 +72,7 @@ func (g *Graph) maskInConvolution(conv, norm *Node, changes map[*Node]*Node) boo
 		dx := norm.Operand(op.DX)
 		overwritten := dx.same(&dy) && !norm.Op.Has(op.Accumulate)
 		dead := dy.Value.private() && dy.Value.users[len(dy.Value.users)-1] == norm
-		if !overwritten && !dead || masked.Value != nil || !isPointwise(conv) {
+		if !overwritten && !dead || masked.Value != nil || !isPlain(conv) {
 			return false
 		}
 		signs = g.saveSigns(norm, conv.position, changes)
@@ -104,8 +104,5 @@ func (g *Graph) saveSigns(backward *Node, before int, changes map[*Node]*Node) V
 	return signs
 }
 
-// isPointwise reports whether a convolution has one tap, one group and no stride.
-func isPointwise(conv *Node) bool {
-	w := conv.Operand(op.W).Desc
-	return w.Len() == w.Shape[0]*w.Shape[1] && conv.Op.Groups == 1 && conv.Op.Stride == op.Unit.Stride
-}
+// isPlain reports whether a convolution has one group and no stride, as do the data gradients whose kernels give sums.
+func isPlain(conv *Node) bool { return conv.Op.Groups == 1 && conv.Op.Stride == op.Unit.Stride }

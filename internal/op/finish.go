@@ -1,6 +1,6 @@
 package op
 
-// FinishesNorm reports whether a convolution, forward or transposed, first takes the last step of a [Deferred] batch norm
+// FinishesNorm reports whether a convolution with no stride, forward or transposed, first takes the last step of a [Deferred] batch norm
 // in either direction, and so need not read that result from memory. It stores
 //
 //	Finished = in*Scale[0] + Shift[0] + Term*Scale[1] + Shift[1]
@@ -35,5 +35,5 @@ func (k *Key) finishFits() bool {
 	like := func(d *Desc) bool { return d.HasHalfVectors() && d.DType == in.DType && d.SameShape(in) }
 	rows := Dense(Float32, ChannelsFirst, min(max(scale.Shape[0], 1), 2), in.Shape[1])
 	return like(in) && like(term) && like(&k.Operands[Finished]) && *scale == rows && k.Operands[Shift] == rows &&
-		(!signs.Present() || 8*signs.Bytes() == in.Len() && signs.Align == MaxAlign) && !k.Epilogue.Present()
+		(!signs.Present() || 8*signs.Bytes() == in.Len() && signs.Align == MaxAlign) && !k.Epilogue.Present() && k.Stride == Unit.Stride
 }

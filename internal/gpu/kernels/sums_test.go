@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"fmt"
 	"math"
+	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -95,17 +97,23 @@ func checkLowerings(t *testing.T, c testCase, multiprocessors int, offer func(*c
 	variants := offered(&k, multiprocessors, nil, offer)
 	require.NotEmpty(t, variants, convName(&k))
 	for i, v := range variants {
-		c.lower = func(l *Library, k *op.Key) (jit.Lowered, error) {
-			if v := offered(k, multiprocessors, l, offer)[i]; l.Info.Capability == 90 || l.Info.Capability >= 80 && !strings.HasPrefix(v.Name, "hopper") {
-				if k.HasSums() {
-					v = l.withSums(*k, v)
-				}
-				return v.Build()
-			}
-			return l.Lower(k)
-		}
-		check(t, convName(&k)+","+v.Name, c)
+		checkLowering(t, convName(&k)+","+v.Name, c, multiprocessors, offer, i)
 	}
+}
+
+// checkLowering checks one of those variants.
+func checkLowering(t *testing.T, name string, c testCase, multiprocessors int, offer func(*conv.Fixed) []jit.Variant, i int) {
+	c.lower = func(l *Library, k *op.Key) (jit.Lowered, error) {
+		v := offered(k, multiprocessors, l, offer)[i]
+		switch {
+		case l.Info.Capability < 80 || l.Info.Capability != 90 && strings.HasPrefix(v.Name, "hopper"):
+			return l.Lower(k)
+		case k.HasSums():
+			return l.withSums(*k, v).Build()
+		}
+		return v.Build()
+	}
+	check(t, name, c)
 }
 
 func TestConvSums(t *testing.T) {
@@ -120,6 +128,15 @@ func TestConvSums(t *testing.T) {
 	checkSums(t, imageConv(1, 8, 5, 8, 3, 1).key(op.ConvForward), 132, (*conv.Fixed).Dot) // which leaves them to a pass
 }
 
+func TestHopperSums(t *testing.T) {
+	for i, l := range [][4]int{{64, 13, 256, 1}, {24, 21, 96, 1}, {64, 11, 64, 3}} { // channels, size, filters and taps
+		forward, backward := imageConv(3, l[0], l[1], l[2], l[3], 1), imageConv(3, l[2], l[1], l[0], l[3], 1)
+		forward.dtype, backward.dtype = halfTypes[i%2], halfTypes[(i+1)%2]
+		checkSums(t, withBias(forward.key(op.ConvForward), false), 2, (*conv.Fixed).Hopper)
+		checkSums(t, backward.key(op.ConvData), 2, (*conv.Fixed).Hopper)
+	}
+}
+
 // finishing gives a convolution a norm to finish, with that many rows of coefficients.
 func finishing(k op.Key, rows int) op.Key {
 	in := k.Operands[k.Kind.Input()]
@@ -132,20 +149,25 @@ func finishing(k op.Key, rows int) op.Key {
 	return k
 }
 
+// exactNorm gives such a norm operands whose results need no rounding before the last, so that all agree on them.
+func exactNorm(f *fixture) {
+	randomSigns(f)
+	for _, s := range []op.Slot{f.key.Kind.Input(), op.Term, op.Scale, op.Shift} {
+		if f.key.FinishesNorm() {
+			f.set(s, func(int) float64 { return float64(f.rng.IntN(65)-32) / 16 })
+		}
+	}
+}
+
 func TestConvFinishesANorm(t *testing.T) {
 	for i, l := range [][3]int{{256, 13, 64}, {128, 16, 128}, {128, 9, 32}} { // channels, size and filters
 		forward, backward := imageConv(2, l[0], l[1], l[2], 1, 1), imageConv(2, l[2], l[1], l[0], 1, 1)
 		forward.dtype, backward.dtype = halfTypes[i%2], halfTypes[(i+1)%2]
 		for _, k := range []op.Key{finishing(withBias(forward.key(op.ConvForward), false), 1+i%2), finishing(backward.key(op.ConvData), 2)} {
-			c := testCase{key: k, prepare: func(f *fixture) {
-				randomSigns(f)
-				for _, s := range []op.Slot{k.Kind.Input(), op.Term, op.Scale, op.Shift} { // so that no sum is near a tie in rounding
-					f.set(s, func(int) float64 { return float64(f.rng.IntN(65)-32) / 16 })
-				}
-			}}
+			c := testCase{key: k, prepare: exactNorm}
 			if i != 1 {
 				c.key, c.verify = withSums(k), requireSums
-				c.key.Set(op.Accumulate, false)
+				c.key.Set(op.Accumulate, i == 2 && k.Kind == op.ConvData)
 			}
 			if i == 1 {
 				c.same = map[op.Slot]op.Slot{op.Finished: k.Kind.Input()}
@@ -155,6 +177,77 @@ func TestConvFinishesANorm(t *testing.T) {
 			checkLowerings(t, c, 1, (*conv.Fixed).Normed)
 		}
 	}
+}
+
+func TestRandomConvolutionsBesideNorms(t *testing.T) {
+	narrowing := convDraw{dtypes: halfTypes, groups: []int{1}, channels: []int{128, 384}, filters: []int{32, 64}, batches: []int{1, 3},
+		sizes: [][]int{{3}, {700}, {13, 21}, {3, 5, 9}}, layouts: channelsLast, oneTap: true, plain: true}
+	widening, pointwise := narrowing, hopperConv
+	widening.channels, widening.filters, pointwise.oneTap = narrowing.filters, narrowing.channels, true
+	for seed, family := range []struct {
+		offer    func(*conv.Fixed) []jit.Variant
+		draws    [2]convDraw // of a forward pass and of a data gradient
+		finishes bool
+	}{
+		{(*conv.Fixed).Pointwise, [2]convDraw{pointwise, pointwise}, false},
+		{(*conv.Fixed).Hopper, [2]convDraw{hopperConv, hopperConv}, false},
+		{(*conv.Fixed).Normed, [2]convDraw{narrowing, widening}, true},
+	} {
+		r := rand.New(rand.NewPCG(uint64(seed), 7))
+		for done := 0; done < 6; {
+			c, multiprocessors := family.draws[done%2].draw(r, convKinds[done%2]), oneOf(r, 1, 4, 132)
+			accumulates := c.key.Has(op.Accumulate)
+			c.key, c.prepare, c.verify = withSums(c.key), exactNorm, requireSums
+			c.key.Set(op.Accumulate, accumulates)
+			if family.finishes {
+				c.key = finishing(c.key, 1+r.IntN(2))
+			}
+			if n := len(offered(&c.key, multiprocessors, nil, family.offer)); n > 0 && c.key.Verify() == nil {
+				checkLowering(t, fmt.Sprint(seed, done), c, multiprocessors, family.offer, r.IntN(n))
+				done++
+			}
+		}
+	}
+}
+
+func TestConvCheckSeesNormsAndGates(t *testing.T) {
+	for _, kind := range convKinds[:2] {
+		k := finishing(withSums(imageConv(2, 16, 5, 8, 1, 1).key(kind)), 2)
+		k.Set(op.Accumulate, false)
+		for _, damaged := range []op.Slot{op.Sums, op.Term, op.Signs, op.FinishedSigns} { // the first does not matter
+			if !k.Operands[damaged].Present() {
+				continue
+			}
+			prepare := func(f *fixture) {
+				exactNorm(f)
+				f.onCPU(&k)
+				f.set(damaged, func(int) float64 { return 0 })
+			}
+			check(t, fmt.Sprint(kind, damaged), testCase{key: sampled(k, 64), prepare: prepare, verify: func(t *testing.T, f *fixture) {
+				right := true
+				for sample := range slices.Chunk(f.values(op.Index), 4) {
+					right = right && math.Abs(sample[1]-sample[2]) <= 0.01*sample[3]
+				}
+				require.Equal(t, damaged == op.Sums, right)
+			}})
+		}
+	}
+}
+
+// A thread's first value is a poor guess of the mean here, and the rest round alike.
+func TestSumsOfAPlainBackground(t *testing.T) {
+	k := withSums(imageConv(2, 8, 300, 8, 1, 1).key(op.ConvForward))
+	k.Set(op.OnlySums, true)
+	check(t, "float16", testCase{key: k, verify: requireSums, prepare: func(f *fixture) {
+		f.set(op.Y, func(i int) float64 { return []float64{1000.5, 3}[jit.Bit(i%90000 == 89999)] })
+	}, lower: func(l *Library, k *op.Key) (jit.Lowered, error) {
+		b := l.NewBuilder("few threads")
+		b.Library = &jit.Library{Info: l.Info}
+		b.Info.Multiprocessors = 1
+		lower(b, k)
+		b.Library = l.Library
+		return b.Finish()
+	}})
 }
 
 // summedPasses returns the passes of a layer whose sums are given, and a testCase.prepare that gives the true ones.

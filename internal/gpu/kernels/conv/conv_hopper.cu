@@ -4,7 +4,7 @@
 // ahead as those allow. Filters that fit in their ring whole are copied only once. The TEAMS teams take tiles in turn, so
 // that one multiplies while the others store. With TRANSPOSED, as in a data gradient, the filter is contiguous along the
 // output's channels and its taps are mirrored.
-#include "conv_hopper_store.cuh"
+#include "conv_hopper_sums.cuh"
 #include "product.cuh"
 
 constexpr int ROW_BYTES = 2 * DEPTH, TAP_STEPS = (Filter::c + DEPTH - 1) / DEPTH, STEPS = TAPS * TAP_STEPS;
@@ -50,6 +50,7 @@ struct Shared {
   uint8 inputs[INPUT_STAGES][TILE_STRIPS][STRIP_BYTES];
   alignas(1024) uint8 filters[FILTER_STAGES][FILTER_BYTES];
   Tray trays[WORKERS / 32][HAS_RESIDUAL ? STRIPS : 1];
+  Chunk gates[GATED ? WORKERS / 32 * STRIPS * sizeof(Gate) / sizeof(Chunk) : 1];
   float bias[TILE_K];
   Barriers<INPUT_STAGES> input_full, input_ready, input_free;  // the second only with a prologue
   Barriers<KEEPS_FILTERS ? TILE_STAGES : FILTER_STAGES> filter_full, filter_free;
@@ -225,28 +226,33 @@ DEVICE void work(const Params& p, Shared& s, uint32 warp) {
   }
   // A barrier tells only two phases apart, so a team must not look at the rings before the one ahead has done with them.
   uint32 parity = team == 0;
+  Gate* const gates = (Gate*)s.gates + warp * STRIPS;
+  Running running;
   for (uint32 turn = team; turn < tile_count(); turn += TEAMS, parity ^= 1) {
     const uint32 strip = first_strip(turn) + member * STRIPS;
-    if (HAS_RESIDUAL) {
 #pragma unroll
-      for (int j = 0; j < STRIPS; j++) fetch_residual(p, strip + j, s.trays[warp][j]);
-      commit_copies();
+    for (int j = 0; j < STRIPS; j++) {
+      if (HAS_RESIDUAL) fetch_residual(p, strip + j, s.trays[warp][j]);
+      if (GATED) gates[j].fetch(p, strip + j);
     }
+    if (HAS_RESIDUAL || GATED) commit_copies();
     if (TEAMS > 1) s.turn[team].await(parity);
     float sum[STRIPS][TILE_K / 2];
     multiply(s, turn, member, sum, [&] {
       if (TEAMS > 1 && threadIdx.x % 32 == 0) s.turn[(team + 1) % TEAMS].arrive();
     });
-    if (HAS_RESIDUAL) await_copies<0>();
+    if (HAS_RESIDUAL || GATED) await_copies<0>();
 #pragma unroll
     for (int j = 0; j < STRIPS; j++) {
       Tray& tray = s.trays[warp][HAS_RESIDUAL ? j : 0];
       __syncwarp();
       round_sums(sum[j], s.bias, tray);
       __syncwarp();
-      store_tray(p, strip + j, tray);
+      if (SHARES) store_and_add(p, strip + j, tray, gates[j], running);
+      else store_tray(p, strip + j, tray);
     }
   }
+  if (SHARES) finish_sums(p, s.trays, warp, running);
 }
 
 extern __shared__ __align__(1024) uint8 memory[];

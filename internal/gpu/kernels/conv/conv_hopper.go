@@ -84,6 +84,14 @@ func (c *Fixed) forHopper() *hopperConv {
 	return h
 }
 
+// sums reports whether the kernel adds up its output itself.
+func (h *hopperConv) sums() bool {
+	signs := &h.key.Operands[op.Signs]
+	return h.key.HasSums() && h.phases == 1 && (!signs.Present() || h.out.Shape[1]%32 == 0 && signs.Align >= 4)
+}
+
+func (h *hopperConv) gated() bool { return h.sums() && h.key.Operands[op.Signs].Present() }
+
 // flattenWholeWindows makes a filter that covers each sample, and lies in memory as that does, a filter of one tap.
 func (h *hopperConv) flattenWholeWindows() {
 	terms := h.taps() * h.filter.Shape[1]
@@ -230,7 +238,9 @@ func (c *Fixed) hopperVariant(h *hopperConv, t hopperTile) jit.Variant {
 		"REGISTERS": registers, "BATCH": largestDivisor(t.columns/16, 4),
 		"PHASES": h.phases, "CROP": h.crop, "LINE": h.line,
 		// A layer that widens starts from the end, which the one before has left in L2, and leaves the start for the next.
-		"BACKWARDS": h.out.Shape[1] > h.in.Shape[1],
+		// So does one before a norm.
+		"BACKWARDS": h.out.Shape[1] > h.in.Shape[1] || h.sums(),
+		"SHARES":    t.walkers * jit.Bit(h.sums()), "GATED": h.gated(),
 	}
 	if h.phases > 1 {
 		macros["OUT"], macros["DENSE"], macros["RESIDUAL"] = view(&h.out), view(&h.out), view(&h.out)

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
+	"github.com/safednn/safednn/internal/gpu/kernels/norm"
 )
 
 // crew is how a block of conv_hopper.cu employs its warpgroups.
@@ -59,7 +60,11 @@ func (h *hopperConv) tiles() (tiles []hopperTile) {
 			for columns := 16; columns <= widest; columns += 16 {
 				// A narrower tile with as many blocks across does the same work.
 				across := jit.CeilDiv(h.out.Shape[1], columns)
-				if columns > 16 && across == jit.CeilDiv(h.out.Shape[1], columns-16) {
+				narrowest, narrower := 16<<jit.Bit(h.gated()), columns-16
+				if h.sums() { // a lane must stay in the same channels
+					narrower = columns / 2
+				}
+				if columns > narrowest && across == jit.CeilDiv(h.out.Shape[1], narrower) || h.sums() && columns != max(jit.PowerOfTwo(columns), narrowest) {
 					continue
 				}
 				if t := (hopperTile{crew: c, feed: f, columns: columns, depth: depth}); h.complete(&t) {
@@ -97,6 +102,12 @@ func (h *hopperConv) complete(t *hopperTile) bool {
 	}
 	const padding, barriers = 1024, 24*mostStages + 16*mostKept + 64
 	fixed := trays*16*(2*t.columns+16) + 4*t.columns + padding + barriers
+	if h.gated() {
+		fixed += 4 * t.teams * t.team * t.strips * 16 * (2*t.columns + 16 + t.columns/8)
+	}
+	if h.sums() && jit.CeilDiv(turns, t.teams)*t.strips*t.columns/16 > norm.LongestSum {
+		return false
+	}
 	room := h.Info.SharedMemory - reservedShared - fixed
 	keeps := steps <= mostKept && room-steps*filterBytes >= min(turns*tileStages, 3+jit.Bit(stageTaps == 1))*inputBytes
 	switch {
@@ -120,8 +131,8 @@ func (h *hopperConv) complete(t *hopperTile) bool {
 	}
 	loaded := float64(tileStages*inputBytes) + float64(steps*filterBytes)/float64(1+jit.Bit(keeps)*(turns-1))
 	elements := float64(t.rows() * t.columns)
-	copies := (loaded + elements*float64(2+2*jit.Bit(added))) / 45
-	instructions := 5.0
+	copies := (loaded + elements*float64(2+2*jit.Bit(added)+2*jit.Bit(h.gated()))) / 45
+	instructions := float64(5 + 6*jit.Bit(h.sums()) + 3*jit.Bit(h.gated()))
 	if h.key.Epilogue.Present() {
 		instructions = 18
 	}

@@ -125,11 +125,11 @@ DEVICE void multiply_tile(const Params& p, const Shared& s, Tray& tray, uint32 t
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_normed(Params p) {
+  await_previous();
   extern __shared__ Chunk memory[];
   Shared& s = *(Shared*)memory;
   const uint32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, share = blockIdx.x * WARPS + warp;
   Tray& tray = s.trays[warp];
-  await_previous();
   prefetch(p, share, 0);
   load_weights(p, s);
   __syncthreads();
@@ -137,13 +137,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_normed(Par
 #pragma unroll 1
   for (uint32 tile = share; tile < TILES; tile += gridDim.x * WARPS) {
     float sum[SPANS][TILE_N][4] = {};
+    if (const uint32 position = 16 * tile + lane / 2, k = lane % 2 * 64; exists(position) && k < Out::c) {
+      if (HAS_RESIDUAL) prefetch_line(p.residual + ((int64)position * Out::c + k));
+      if (GATED) prefetch_line(p.sums.factor + ((int64)position * Out::c + k));
+    }
     multiply_tile(p, s, tray, tile, sum);
 #pragma unroll
     for (int i = 0; i < 2 * SPANS; i++) {
       const int span = i / 2, half = i % 2;
-      Row<8, 1> bias;
-      bias.load<Bias>(HAS_BIAS, p.bias + span * WARP_CHANNELS + lane % 4 * 8);
-      const Values results = activation(p, p.out, [&](int k) { return HAS_BIAS ? lane_sum(sum[span], half, k) + bias(k) : lane_sum(sum[span], half, k); });
+      const uint32 position = 16 * tile + lane / 4 + 8 * half, first = span * WARP_CHANNELS + lane % 4 * 8;
+      Row<8, 1> bias, residual;
+      bias.load<Bias>(HAS_BIAS, p.bias + first);
+      residual.load<Residual>(HAS_RESIDUAL && exists(position), p.residual + ((int64)position * Out::c + first));
+      const Values results = activation(p, p.out, [&](int k) {
+        const float biased = HAS_BIAS ? lane_sum(sum[span], half, k) + bias(k) : lane_sum(sum[span], half, k);
+        return HAS_RESIDUAL ? biased + residual(k) : biased;
+      });
       tray.results[lane / 4 + 8 * half][4 * span + lane % 4] = reinterpret<Chunk>(results);
     }
     __syncwarp();

@@ -13,7 +13,7 @@ import (
 func (c *Fixed) Normed() []jit.Variant {
 	k, channels, filters := &c.key, c.in.Shape[1], c.out.Shape[1]
 	samePositions := c.taps() == 1 && k.Stride == op.Unit.Stride && c.pad == [3]int{} && slices.Equal(c.in.Shape[2:5], c.out.Shape[2:5])
-	if !k.FinishesNorm() || !c.fitsTensorCores() || !samePositions || k.Operands[convAddend(k)].Present() || !c.out.HasHalfVectors() ||
+	if !k.FinishesNorm() || !c.fitsTensorCores() || !samePositions || !new(c.addend()).HasHalfVectors() || !c.out.HasHalfVectors() ||
 		channels%128 != 0 || !slices.Contains([]int{32, 64, 128}, filters) || k.Operands[op.W].Align < op.MaxAlign {
 		return nil
 	}

@@ -152,6 +152,11 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
 // prefetch_line starts to bring the line of an address in global memory into the L2 cache.
 __device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(at))); }
 
+// copy_word_async is the same for four bytes.
+__device__ __forceinline__ void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+}
+
 // commit_copies makes a group, which may be empty, of the copies that the thread has started since its last group.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

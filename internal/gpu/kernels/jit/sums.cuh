@@ -53,6 +53,7 @@ template <class E, int N> DEVICE Pack<E, N> gated(const Pack<E, N>& values, uint
 template <class E, int N, bool GATES> struct Running {
   float pivot[N] = {};  // of the factor, which is the output itself unless GATES
   float plain[N] = {}, weighted[N] = {};
+  float settled[N] = {};  // the squares from before the pivot last moved, beside which later ones would be rounded away
   int count = 0;
 
   DEVICE Pack<E, N> add(Pack<E, N> results, const Pack<E, N>& factor = {}, uint32 gate = 0) {
@@ -71,7 +72,7 @@ template <class E, int N, bool GATES> struct Running {
   // total returns the two sums of a channel.
   DEVICE Pair total(int j) const {
     const double centre = pivot[j], sum = GATES ? plain[j] : plain[j] + count * centre;
-    return {{sum, weighted[j] + centre * (GATES ? sum : sum + plain[j])}};
+    return {{sum, (double)settled[j] + weighted[j] + centre * (GATES ? sum : sum + plain[j])}};
   }
 
   // finish stores the totals of a whole warp, in which lanes that are ACROSS apart have the same channels.
@@ -102,7 +103,7 @@ template <class E, int N, bool GATES> struct Running {
         continue;
       }
       const float to = pivot[j] + plain[j] * reciprocal, shift = to - pivot[j], moved = plain[j] - n * shift;
-      weighted[j] -= shift * (plain[j] + moved);
+      settled[j] += weighted[j] - shift * (plain[j] + moved), weighted[j] = 0;
       plain[j] = moved, pivot[j] = to;
     }
   }

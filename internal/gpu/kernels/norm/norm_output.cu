@@ -2,6 +2,8 @@
 #include "norm_walk.cuh"
 #include "sums.cuh"
 
+typedef Pack<T, VECTOR> Values;
+
 struct Totals {
   Pair sums;
 
@@ -10,7 +12,6 @@ struct Totals {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_output(Params p) {
   constexpr int N = in_flight(1 + GATED);
-  typedef Pack<T, VECTOR> Values;
   Walk<true> walk(p);
   sums::Running<T, VECTOR, GATED> running;
   while (walk.rows > 0) {
