@@ -64,10 +64,13 @@ func (c *Fixed) Variants() []jit.Variant {
 	if c.fillsHopper() {
 		hopper = c.Hopper()
 	}
-	if c.key.HasPrologue() || c.key.PreparesInput() && len(hopper) > 0 { // the other families can only follow a prologue
+	if c.key.HasPrologue() { // the other families can only follow a prologue
 		return hopper
 	}
 	if c.key.PreparesInput() { // these take gaps in their input
+		if len(hopper) > 0 {
+			return append(hopper, best(c.Sweep(), c.MMA())...)
+		}
 		return slices.Concat(best(c.Sweep(), c.MMA()), best(c.Gemm()))
 	}
 	// Each variant costs a compilation, so none is listed where it has not been seen to win.

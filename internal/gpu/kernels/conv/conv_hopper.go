@@ -30,11 +30,12 @@ func (c *Fixed) Hopper() []jit.Variant {
 	return c.hopperVariants(c.forHopper())
 }
 
-// fillsHopper reports whether there is enough work to make up for that kernel's slow start. A prologue saves a launch.
+// fillsHopper reports whether there is enough work to make up for that kernel's slow start. Less is enough where it saves
+// a prologue's launch, or reads patches.
 func (c *Fixed) fillsHopper() bool {
-	const products, productsWithPrologue = 1 << 20, 1 << 17 // for each multiprocessor
+	const enough, less = 1 << 20, 1 << 17 // products for each multiprocessor
 	share := c.key.Products() / float64(c.Info.Multiprocessors)
-	return share >= products || c.key.HasPrologue() && share >= productsWithPrologue
+	return share >= enough || share >= less && (c.key.HasPrologue() || c.taps() > 1 && c.key.Stride == op.Unit.Stride)
 }
 
 // HopperPhases offers conv_hopper.cu for a data gradient with a stride along only its last axis, which divides the taps
