@@ -101,3 +101,18 @@ func TestAProductWithASteadyMatrixReadsATransposedCopy(t *testing.T) {
 		assert.EqualValues(t, 2*12*24, must(f.Explain(s, x)).ConstantBytes)
 	})
 }
+
+func TestALargeProductInABatchOfOneTakesAnEpilogue(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		x, dy := tensor.Randn(s, tensor.Float16, 1, 1, 2, 5, 256), tensor.Randn(s, tensor.Float16, 2, 1, 2, 5, 256)
+		square := tensor.Randn(s, tensor.Float16, 3, 1, 1, 256, 256)
+		for _, b := range []T{square, square.Permute(0, 1, 3, 2)} {
+			assert.Equal(t, []string{"matmul+relu"}, fusions(t, s, x, func(q cudnn.Queue, x T) T { return nn.ReLU(q, nn.MatMul(q, x, b)) }))
+			twice := b.Expand(1, 2, 256, 256)
+			requireClose(t, s, nn.MatMul(s, x, twice), nn.MatMul(s, x, b), "the product")
+			want, _ := nn.MatMulBackward(s, dy, x, twice)
+			got, _ := nn.MatMulBackward(s, dy, x, b)
+			requireClose(t, s, want, got, "the gradient")
+		}
+	})
+}

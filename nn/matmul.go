@@ -133,8 +133,22 @@ func batchedLike(d, other *op.Desc) op.Desc {
 	return wide
 }
 
+// withoutBatchOfOne gives a single, large, half-precision matrix just its two axes. Its product is then planned and tuned.
+func withoutBatchOfOne(t *tensor.Tensor) *tensor.Tensor {
+	const large = 1 << 16
+	d := desc(t)
+	if d.DType.Size() != 2 || d.Len() < large || d.Len() != t.Dim(-2)*t.Dim(-1) {
+		return t
+	}
+	matrix := op.Dense(d.DType, op.ChannelsFirst, t.Dim(-2), t.Dim(-1))
+	matrix.Align = d.Align
+	copy(matrix.Strides[:], d.Strides[d.Rank-2:d.Rank])
+	return public(raw(t).View(matrix, 0))
+}
+
 // multiply writes the product of checked matrices to the dense y. A plain weight is a convolution's, as in [Linear].
 func multiply(q cudnn.Queue, y, a, b *tensor.Tensor) error {
+	b = withoutBatchOfOne(b)
 	if b.Rank() == 2 && a.IsContiguous(tensor.ChannelsFirst) && a.Len() > 0 && b.Len() > 0 {
 		if weight := transposed(b); weight.IsContiguous(tensor.ChannelsFirst) {
 			return rowProduct(core.Begin(q, op.ConvForward, "matmul", ""), a, weight, y).Run()
