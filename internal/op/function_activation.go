@@ -78,7 +78,7 @@ var activations = map[Fn]*Function{
 		Name: "silu", Takes: Floats,
 		value: Formula{
 			Inputs: 1, Float: unary(func(x float64) float64 { return weighted(sigmoid(x), x) }),
-			CUDA: "weighted(sigmoid(a), a)", Half: "weighted(half_sigmoid(a), a)",
+			CUDA: "weighted(sigmoid(a), a)", Half: "half_gated(a, a)",
 		},
 		gradient: chain(func(x, dy, _, _ float64) float64 {
 			s := sigmoid(x)
@@ -104,7 +104,7 @@ var activations = map[Fn]*Function{
 		Name: "gelu_tanh", Takes: Floats,
 		value: Formula{
 			Inputs: 1, Float: unary(func(x float64) float64 { return weighted(sigmoid(geluLogit(x)), x) }),
-			CUDA: "weighted(sigmoid(gelu_logit(a)), a)", Half: "weighted(half_sigmoid(gelu_logit(a)), a)",
+			CUDA: "weighted(sigmoid(gelu_logit(a)), a)", Half: "half_gated(a, gelu_logit(a))",
 		},
 		gradient: chain(func(x, dy, _, _ float64) float64 {
 			return dy * (sigmoid(geluLogit(x)) + weighted(sigmoidSlope(geluLogit(x)), x*geluScale*(1+3*geluCubic*x*x)))

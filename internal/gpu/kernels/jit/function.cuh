@@ -74,10 +74,11 @@ template <class N> DEVICE N tanh_softplus(N x) {
 // The rest serve where the result is rounded to a half type. The library's functions would then cost more time than
 // the memory does. Their relative errors are a small part of that rounding, also in the tails.
 
-DEVICE float half_sigmoid(float x) {
-  const float e = exp2f(-1.442695041f * fabsf(x));
-  return (x < 0 ? e : 1) * quick_reciprocal(1 + e);
-}
+// half_sigmoid lowers its denominator by 2^32, so that the reciprocal reaches bfloat16's subnormal numbers.
+DEVICE float half_sigmoid(float x) { return quick_reciprocal(quick_exp2(fmaf(x, -1.442695041f, -32)) + 0x1p-32f) * 0x1p-32f; }
+
+// half_gated is x * sigmoid(logit), for a logit that is no nearer to zero than x. Below -200 that has underflowed.
+DEVICE float half_gated(float x, float logit) { return half_sigmoid(logit) * fmaxf(x, -200); }
 
 // polynomial has the highest power first.
 template <int COUNT> DEVICE float polynomial(const float (&coefficients)[COUNT], float t) {
