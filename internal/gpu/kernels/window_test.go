@@ -118,7 +118,10 @@ func TestPoolSmallWindows(t *testing.T) {
 
 func TestGlobalAveragePool(t *testing.T) {
 	t.Parallel()
-	for _, x := range []op.Desc{nhwc(op.Float16, 1, 2048, 7, 7), nhwc(op.Float16, 3, 44, 7, 7), nchw(op.Float16, 3, 44, 7, 7)} {
+	for _, x := range []op.Desc{
+		nhwc(op.Float16, 1, 2048, 7, 7), nhwc(op.Float16, 3, 44, 7, 7), nchw(op.Float16, 3, 44, 7, 7),
+		nhwc(op.BFloat16, 3, 72, 29, 31), nhwc(op.Float32, 2, 40, 9, 8), nhwc(op.Float16, 2, 8, 33, 32),
+	} {
 		checkPasses(t, fmt.Sprint(x.Dims(), x.Layout()), testCase{key: keyOf(op.Pool, op.Average, op.Adaptive, nil)},
 			func() op.Desc { return x }, func() op.Desc { return nchw(x.DType, x.Shape[0], x.Shape[1], 1, 1) })
 	}

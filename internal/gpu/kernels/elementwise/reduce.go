@@ -13,6 +13,10 @@ func Reduce(b *jit.Builder, k *op.Key, scale any) {
 	if out.Len() == 0 {
 		return
 	}
+	if sumsSmallPlanes(k) {
+		reducePlanes(b, k, scale)
+		return
+	}
 	f, order := newInputs(b, k), jit.MemoryOrder(a)
 	f.width = jit.ViewWidth(a.DType, k.Operands[op.B].DType, k.Operands[op.C].DType)
 	summed := order.Without(jit.LogicalOrder(&out)...)
@@ -50,4 +54,30 @@ func Reduce(b *jit.Builder, k *op.Key, scale any) {
 		pass.Grid = jit.Dim{jit.CeilDiv(outputs, perBlock)}
 		b.Launch(pass, params)
 	}
+}
+
+// sumsSmallPlanes reports whether reduce_planes.cu takes a Reduce.
+func sumsSmallPlanes(k *op.Key) bool {
+	const mostPositions, mostChannels = 1024, 1 << 16
+	a, out := &k.Operands[op.A], &k.Operands[op.Out]
+	plain := k.Fn == op.Identity && !k.Has(op.Accumulate|op.Gradient) && !k.Operands[op.B].Present() && !k.Operands[op.C].Present()
+	single := a.DType.IsFloat() && a.DType != op.Float64 && out.DType != op.Float64
+	if !plain || !single || a.Rank < 3 || a.Len() == 0 || !a.Is(op.ChannelsLast) || a.Align < op.MaxAlign || !out.IsDense() {
+		return false
+	}
+	return [2]int(out.Shape[:]) == [2]int(a.Shape[:]) && out.Len() == a.Shape[0]*a.Shape[1] && a.Len()/out.Len() <= mostPositions &&
+		a.Shape[1]%8 == 0 && a.Shape[1] <= mostChannels && out.Len() <= jit.NarrowLimit
+}
+
+func reducePlanes(b *jit.Builder, k *op.Key, scale any) {
+	const lanes, depth = 8, 32
+	a, out := &k.Operands[op.A], &k.Operands[op.Out]
+	packs, positions, ahead := a.Shape[1]*a.DType.Size()/op.MaxAlign, a.Len()/out.Len(), 8
+	if positions <= 2*depth {
+		ahead = 2
+	}
+	b.Launch(jit.Launch{
+		Sources: sources, File: "reduce_planes.cu", Name: "safednn_reduce_planes", Defines: jit.Defines{"FROM": a.DType, "TO": out.DType, "AHEAD": ahead},
+		Grid: jit.Dim{a.Shape[0], jit.CeilDiv(packs, lanes)}, Block: jit.Dim{lanes * depth},
+	}, jit.Fields{"in", op.A, "out", op.Out, "packs", packs, "positions", positions, "scale", scale})
 }
