@@ -104,7 +104,7 @@ func (f *Func) record(sc *core.Scope, descs []op.Desc) (*variant, error) {
 		q := core.Public[cudnn.Scope](sc)
 		results, err := f.body(q, publics(inputs))
 		return raws(results), err
-	}, optionsFor)
+	}, func(g *graph.Graph) graph.Options { return optionsFor(g, sc.Device()) })
 	if err != nil {
 		return nil, err
 	}
@@ -123,13 +123,13 @@ func (f *Func) record(sc *core.Scope, descs []op.Desc) (*variant, error) {
 }
 
 // optionsFor prepares a recorded graph for the passes.
-func optionsFor(g *graph.Graph) graph.Options {
+func optionsFor(g *graph.Graph, d *core.Device) graph.Options {
 	for _, n := range g.Nodes {
 		for _, u := range n.Uses {
 			u.Value.Steady = u.Value.Steady && !u.Value.Foreign // its owner may change it unseen
 		}
 	}
-	return graph.Options{ChannelsLast: true, OverwriteResiduals: true, SideBySide: true}
+	return graph.Options{ChannelsLast: true, OverwriteResiduals: true, SideBySide: true, JoinLayers: !d.Backend.Info().BeforeAmpere}
 }
 
 // insert caches a variant, and returns those that the caller must drop: outdated ones, and the oldest if there is no room.

@@ -62,6 +62,8 @@ type Info struct {
 	Model       string
 	Environment string // one line for reports
 	Context     uintptr
+	// BeforeAmpere is set for a GPU that lacks the tensor cores which our kernels use, or imitates one.
+	BeforeAmpere bool
 }
 
 // Stats are a back end's counters.

@@ -109,6 +109,11 @@ func execute(o *op.Op, bad *op.BadData, tag int64, s *scratch) {
 		movingAverage(o)
 	case op.GuardAdam:
 		refused = guard(o, adam, bad.Tag != 0)
+	case op.Excite:
+		excite(o, s)
+	case op.Expand:
+		expand(o, s) // with its epilogue, which comes before the means
+		return
 	case op.External: // its submitter does the work
 	}
 	if o.Epilogue.Present() && o.Kind != op.Map && !o.Has(op.Check) {

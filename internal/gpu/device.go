@@ -97,7 +97,8 @@ func (d *device) watch() bool {
 
 func (d *device) Info() backend.Info {
 	info := d.Context.Info()
-	return backend.Info{Name: d.Name, Model: info.Name, Environment: d.Environment, Context: info.Context}
+	return backend.Info{Name: d.Name, Model: info.Name, Environment: d.Environment, Context: info.Context,
+		BeforeAmpere: cmp.Or(info.Imitates, info.Capability) < 80}
 }
 
 func (d *device) Allocator() *alloc.Allocator { return d.allocator }

@@ -97,12 +97,15 @@ type Options struct {
 	OverwriteResiduals bool
 	// SideBySide marks the nodes that a captured graph may run at once.
 	SideBySide bool
+	// JoinLayers lets several layers become one op.Excite or op.Expand.
+	JoinLayers bool
 }
 
 // Optimize runs the passes. Afterwards the graph does not change, and any number of goroutines may read it.
 func (g *Graph) Optimize(o Options) {
 	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights, chooseLayouts,
-		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse, fuseTerms, formPrologues, writeInPlaceOfCopies,
+		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse,
+		joinExpansions, shareMeans, joinExcitations, fuseTerms, formPrologues, writeInPlaceOfCopies,
 		separateConstants, overwriteDeadInputs, overwriteNormGradients, shortenTrainingNorms, findLifetimes, assignStrands)
 }
 

@@ -1,6 +1,7 @@
 package op
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -39,6 +40,8 @@ func (k *Key) Role(s Slot) string {
 		}
 	case Suppress:
 		return suppressRoles[s]
+	case Excite, Expand:
+		return cmp.Or(secondRoles[s], roles[s])
 	case CrossEntropy:
 		if s == Index {
 			return "labels"

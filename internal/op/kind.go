@@ -166,6 +166,17 @@ const (
 	// and increments Step. The weight is Master if there is one, and otherwise Value. Index is as for [SGD].
 	MovingAverage
 
+	// Excite computes Y ([N K], and spatial axes of size 1) from the means of X's planes, through the layer W and Bias,
+	// the function Fn and the layer SecondW and SecondBias. It is the gate of a squeeze-and-excitation block.
+	// Only the graph's passes make it and Expand, where the table takes them: for a half type, channels-last, and an
+	// epilogue with no inputs. The results of Fn and of the second layer are rounded, and those before them need not be.
+	// X may also be float32.
+	Excite
+	// Expand computes Y from X through the 1×1 convolution W and Bias, the function Fn, and the depthwise convolution
+	// SecondW and SecondBias, which reads Window. W may be absent, and then so are Bias and Fn. Mean is optional: see
+	// [Key.MeanShares]. The mean of each of its planes is that of Y's, after the epilogue, and nothing more is promised.
+	Expand
+
 	// External is work that a back end records but does not lower: a transfer, a user's kernel or a graph.
 	External
 )

@@ -112,6 +112,8 @@ var table = [...]*operation{
 	GuardAdam:     &guardAdamRow,
 	MovingAverage: &movingAverageRow,
 	Adam:          &adamRow,
+	Excite:        &exciteRow,
+	Expand:        &expandRow,
 	External:      &externalRow,
 }
 

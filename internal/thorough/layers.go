@@ -23,6 +23,8 @@ var layers = []layer{
 	{[]string{"pointwise kernel"}, `"input": [2, 64, 56, 56], "weight": [64, 64, 1, 1], "backward": true, "omit": ["y", "dweight"]`},
 	{[]string{"gemm kernel"}, `"input": [2, 96, 14, 14], "weight": [128, 96, 1, 1], "epilogue": [{"fn": "gelu", "in": ["result"]}]`},
 	{[]string{"depthwise kernel"}, `"input": [2, 96, 28, 28], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96`},
+	{[]string{"depthwise weight kernel"}, `"input": [2, 32, 20, 28], "weight": [32, 1, 7, 7], "padding": 3, "groups": 32,
+		"backward": true, "omit": ["y", "dx"]`},
 	{[]string{"stem kernel"}, `"input": [1, 3, 64, 64], "weight": [64, 3, 7, 7], "padding": 3, "stride": 2`},
 	{[]string{"stem packed kernel", "stem weight kernel"}, `"input": [8, 3, 224, 224], "weight": [16, 3, 3, 3], "padding": 1, "stride": 2,
 		"backward": true, "omit": ["dx"]`},

@@ -55,7 +55,8 @@ func newSchedule(seed uint64) *schedule {
 		}
 	}
 	s.opening = append(s.opening, tunedPlans(fullCase(d, casefile.Conv, "float16", "channels_last"), captured),
-		operator(catalog.InferenceProgram, r.Uint64(), compiled), operator(catalog.TrainingProgram, r.Uint64(), compiled))
+		operator(catalog.InferenceProgram, r.Uint64(), compiled), operator(catalog.TrainingProgram, r.Uint64(), compiled),
+		operator(catalog.MobileProgram, r.Uint64(), compiled))
 	r.Shuffle(len(s.opening), func(i, j int) { s.opening[i], s.opening[j] = s.opening[j], s.opening[i] })
 	return s
 }
@@ -90,7 +91,7 @@ func (s *schedule) task(number int) task {
 	case n == 7:
 		return tunedPlans(catalog.Choice(d, layers...).draw(d), mostlyEager)
 	case n == 8, n == 9:
-		return operator(catalog.InferenceProgram, r.Uint64(), compiled)
+		return operator(catalog.Choice(d, catalog.InferenceProgram, catalog.InferenceProgram, catalog.InferenceProgram, catalog.MobileProgram), r.Uint64(), compiled)
 	case n == 10:
 		return operator(catalog.TrainingProgram, r.Uint64(), catalog.Choice(d, compiled, compiled, captured))
 	default:

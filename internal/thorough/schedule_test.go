@@ -63,7 +63,7 @@ func spiedOn(open replay.Opener, see func(*op.Op) bool) replay.Opener {
 }
 
 func TestTheOpeningReachesItsGoalsAndEveryKindOfOperation(t *testing.T) {
-	require.Len(t, newSchedule(1).opening, 44, "as docs/replay.md says")
+	require.Len(t, newSchedule(1).opening, 46, "as docs/replay.md says")
 	var kinds sync.Map
 	g := fake.New(t, fake.Engine{Index: 1, Micros: 5})
 	r := runnerOf(t, g)
@@ -77,7 +77,7 @@ func TestTheOpeningReachesItsGoalsAndEveryKindOfOperation(t *testing.T) {
 	assert.ElementsMatch(t, goalsOn("cuda:0")[kernels][1:], report.Missed[kernels])
 	assert.Len(t, report.Missed, 1)
 	assert.Empty(t, report.Notes)
-	for kind := op.Kind(1); kind <= op.MovingAverage; kind++ {
+	for kind := op.Kind(1); kind < op.External; kind++ {
 		_, reached := kinds.Load(kind)
 		assert.True(t, reached, kind.String())
 	}
@@ -115,7 +115,7 @@ func TestTheLayersAreOfferedEveryKernelThatNeedsTuning(t *testing.T) {
 	files, err := filepath.Glob("../gpu/kernels/conv/conv_*.cu")
 	require.NoError(t, err)
 	require.NotEmpty(t, files)
-	general := []string{"channelwise kernel", "check kernel", "slices kernel"}
+	general := []string{"channelwise kernel", "check kernel", "slices kernel", "expand kernel", "excite kernel"}
 	for _, file := range files {
 		name := strings.NewReplacer("conv_", "", "_", " ", ".cu", " kernel").Replace(filepath.Base(file))
 		assert.Contains(t, slices.Concat(goalsOn("cuda:0")[kernels], general), name, "it needs a layer")

@@ -61,7 +61,7 @@ func (noGPU) Function(driver.Module, string, int) (driver.Function, error)      
 // tensorCoreKernels use instructions that came with sm_80.
 var tensorCoreKernels = []string{
 	"safednn_conv_mma", "safednn_conv_image", "safednn_conv_gemm", "safednn_conv_pointwise", "safednn_conv_stem", "safednn_conv_stem_packed",
-	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_conv_sweep", "safednn_conv_sweep_weight",
+	"safednn_conv_stem_weight", "safednn_conv_tf32_weight", "safednn_conv_depthwise_weight", "safednn_conv_sweep", "safednn_conv_sweep_weight",
 	"safednn_conv_taps", "safednn_conv_taps_weight", "safednn_conv_normed", "safednn_conv_hopper", "safednn_matmul_mma",
 }
 

@@ -52,6 +52,10 @@ var convFamilies = []struct {
 		dtypes: halfTypes, groups: []int{2, 12, 32, 40, 96}, channels: []int{1}, filters: []int{1}, batches: []int{1, 3},
 		sizes: [][]int{{40}, {7, 7}, {11, 19}, {2, 5, 9}}, layouts: channelsLast, unaligned: true,
 	}},
+	{"depthwise_weight", (*conv.Fixed).DepthwiseWeight, convKinds[2:], convDraw{
+		dtypes: halfTypes, groups: []int{8, 40, 96}, channels: []int{1}, filters: []int{1}, batches: []int{1, 3},
+		sizes: [][]int{{7, 7}, {11, 19}, {30, 16}, {2, 5, 9}}, layouts: channelsLast,
+	}},
 	{"stem", (*conv.Fixed).Stem, convKinds[:2], convDraw{
 		dtypes: halfTypes, groups: []int{1}, channels: []int{1, 3, 4, 8}, filters: []int{2, 8, 48, 64}, batches: []int{1, 3},
 		sizes: [][]int{{40}, {11, 19}, {18, 32}, {2, 5, 9}}, layouts: bothLayouts, unaligned: true,
@@ -102,8 +106,9 @@ func offered(k *op.Key, multiprocessors int, l *Library, offer func(*conv.Fixed)
 func checkVariant(t *testing.T, name string, c testCase, variant func(*Library) jit.Variant) {
 	c.lower = func(l *Library, k *op.Key) (jit.Lowered, error) {
 		v := variant(l)
-		tensorCores := []string{"mma", "gemm", "pointwise", "stem", "tf32", "sweep", "taps", "spread"}
-		if l.Info.Capability < 80 && slices.Contains(tensorCores, strings.Fields(v.Name)[0]) || l.Info.Capability != 90 && strings.Contains(v.Name, "hopper") {
+		tensorCores := []string{"mma", "gemm", "pointwise", "stem", "tf32", "sweep", "taps", "spread", "depthwise weight"}
+		needsAmpere := slices.ContainsFunc(tensorCores, func(family string) bool { return strings.HasPrefix(v.Name, family) })
+		if l.Info.Capability < 80 && needsAmpere || l.Info.Capability != 90 && strings.Contains(v.Name, "hopper") {
 			return l.Lower(k)
 		}
 		return v.Build()

@@ -11,8 +11,6 @@ constexpr int COLUMNS = (TILE_W - 1) * Stride::w + (Filter::w - 1) * Dilation::w
 typedef Tiles<TILE_H, TILE_W> Tiling;
 static_assert(GROUP_STEP == TAPS, "the filters lie one after another");
 
-DEVICE float half_of(uint32 pair, int i) { return widen(T{(unsigned short)(pair >> i * 16)}); }
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_depthwise(Params p) {
   await_previous();
   __shared__ uint32 staged[SHARE * THREADS];  // the block's filters, as they are
@@ -32,10 +30,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_depth
 
   // Channels stay in pairs until they are used, so that nothing waits for a read before that.
   Pack<uint32, TILE_C / 2> window[ROWS][COLUMNS];
-  Result<TILE_C, TILE_W> result;
-  auto begin = [&](int h) { result.begin(p, {o.n, o.c, o.d, o.h + h, o.w}, tile < Tiling::count && o.h + h < Out::h); };
+  Result<TILE_C, TILE_W> results[TILE_H];
+  auto begin = [&](int h) { results[h].begin(p, {o.n, o.c, o.d, o.h + h, o.w}, tile < Tiling::count && o.h + h < Out::h); };
   auto fetch = [&](int r) {
-    if (r == ROWS) begin(0);
+    if (r >= ROWS && r - ROWS < TILE_H) begin(r - ROWS);  // in the registers that the window no longer needs
     if (r >= ROWS) return;
     const bool inside = In::has(corner.d, corner.h + r);
 #pragma unroll
@@ -51,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_depth
   __syncthreads();
   auto weight = [&](int c, int tap) {
     const int at = c * TAPS + tap_offset(tap) - lowest_tap;
-    return half_of(staged[lane * (TILE_C * TAPS / 2) + at / 2], at % 2);
+    return half_of<T>(staged[lane * (TILE_C * TAPS / 2) + at / 2], at % 2);
   };
 
   float sum[TILE_H][TILE_W][TILE_C] = {};
@@ -62,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_depth
 #pragma unroll
     for (int i = 0; i < COLUMNS * TILE_C; i++) {
       const int j = i / TILE_C, c = i % TILE_C;
-      row[j][c] = half_of(window[r][j].v[c / 2], c % 2);
+      row[j][c] = half_of<T>(window[r][j].v[c / 2], c % 2);
     }
 #pragma unroll
     for (int h = 0; h < TILE_H; h++) {
@@ -83,8 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_depth
   }
 
 #pragma unroll
-  for (int h = 0; h < TILE_H; h++) {
-    if (h > 0) begin(h);
-    result.finish(p, [&](int c, int w) { return sum[h][w][c]; });
-  }
+  for (int h = AHEAD; h < TILE_H; h++) begin(h);
+#pragma unroll
+  for (int h = 0; h < TILE_H; h++) results[h].finish(p, [&](int c, int w) { return sum[h][w][c]; });
 }

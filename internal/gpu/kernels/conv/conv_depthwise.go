@@ -15,12 +15,16 @@ type depthwiseTile struct {
 	ahead, resident, duration int // the last is an estimate, only to compare tiles
 }
 
+// isDepthwise reports whether each channel of a half type has a filter of its own, of one plane.
+func (c *Fixed) isDepthwise() bool {
+	f := &c.filter
+	return c.in.DType.Size() == 2 && c.key.Groups > 1 && f.Shape[0]*f.Shape[1]*f.Shape[2] == 1 && c.out.Len() <= 2*maxFixedIndex
+}
+
 // Depthwise offers conv_depthwise.cu, the most promising tiles first.
 func (c *Fixed) Depthwise() (variants []jit.Variant) {
 	const mostTaps, mostVariants = 128, 8
-	f := &c.filter
-	if c.in.DType.Size() != 2 || c.key.Groups == 1 || f.Shape[0]*f.Shape[1]*f.Shape[2] > 1 || c.taps() > mostTaps ||
-		f.Align < 4 || c.out.Len() > 2*maxFixedIndex {
+	if !c.isDepthwise() || c.taps() > mostTaps || c.filter.Align < 4 {
 		return nil
 	}
 	var tiles []depthwiseTile

@@ -55,7 +55,7 @@ func (c *Fixed) Variants() []jit.Variant {
 		if c.mayOverhangUnreadInputs() {
 			return nil
 		}
-		return best(c.SweepWeight(), c.TapsWeight(), c.StemWeight(), c.TF32Weight(), c.ThinWeight())
+		return best(c.SweepWeight(), c.TapsWeight(), c.StemWeight(), c.DepthwiseWeight(), c.TF32Weight(), c.ThinWeight())
 	}
 	if c.key.FinishesNorm() { // the other families can only follow that
 		return c.Normed()

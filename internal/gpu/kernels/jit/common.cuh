@@ -29,6 +29,12 @@ template <class T> DEVICE T widen(T v) { return v; }
 DEVICE float widen(float16 v) { return half_to_float(v.bits); }
 DEVICE float widen(bfloat16 v) { return __uint_as_float((uint32)v.bits << 16); }
 
+// half_of returns the first (0) or second (1) of two half-precision values in a word.
+template <class E> DEVICE float half_of(uint32 pair, int which) {
+  if constexpr (same<E, bfloat16>) return __uint_as_float(which ? pair & 0xffff0000u : pair << 16);
+  else return widen(E{(unsigned short)(pair >> which * 16)});
+}
+
 template <class T> struct Narrow {
   template <class V> static DEVICE T from(V v) { return (T)v; }
 };

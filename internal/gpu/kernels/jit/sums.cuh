@@ -16,12 +16,6 @@
 #pragma once
 #include "common.cuh"
 
-// half_of returns the first (0) or second (1) of two half-precision values in a word.
-template <class E> DEVICE float half_of(uint32 pair, int which) {
-  if constexpr (same<E, bfloat16>) return __uint_as_float(which ? pair & 0xffff0000u : pair << 16);
-  else return widen(E{(unsigned short)(pair >> which * 16)});
-}
-
 namespace sums {
 
 typedef Pack<double, 2> Pair;
