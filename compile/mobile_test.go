@@ -30,7 +30,7 @@ func TestAMobileBlockJoinsItsLayers(t *testing.T) {
 			c := catalog.MobileProgram.New(q, seed)
 			require.NoError(t, c.Refill(q, seed))
 			nodes := fusions(t, q, c.Inputs[0], func(q cudnn.Queue, x T) T { return c.Run(q, []T{x})[0] })
-			assert.Regexp(t, `^conv2d\+\w+\+conv2d\+\w+( avg_pool\+|\+avg_pool )conv2d\+\w+\+conv2d\+\w+ mul\+conv2d$`, strings.Join(nodes, " "), "seed %d", seed)
+			assert.Regexp(t, `^conv2d\+\w+\+conv2d\+\w+( avg_pool\+|\+avg_pool )conv2d\+\w+\+conv2d\+\w+ mul\+conv2d\+batchnorm$`, strings.Join(nodes, " "), "seed %d", seed)
 		}
 	})
 }

@@ -85,7 +85,11 @@ var layers = map[string]func(*Case) nn.Layer{
 
 	"dropout": func(c *Case) nn.Layer {
 		c.view(c.shape(1, 4)...)
-		l := must(nn.NewDropout(c.q, oneOf(c, 0.25, 0.5, 1)))
+		p := oneOf(c, 0.25, 0.5, 1)
+		if c.DType.Size() > 2 { // so that even seeds always reach its kernel
+			p = min(p, 0.75)
+		}
+		l := must(nn.NewDropout(c.q, p))
 		check(tensor.Fill(c.q, l.State.Value(), float64(c.from(0, 1000))))
 		return l
 	},

@@ -25,10 +25,11 @@ var MobileProgram = Operator{"mobile program", func(c *Case) Func {
 	expand, squeeze, excite, project := layer(inputs, wide, 1), layer(wide, hidden, 1), layer(hidden, wide, 1), layer(wide, inputs, 1)
 	depthwise := layer(wide, wide, taps, conv.Groups(wide), conv.Stride(c.from(1, 2)), conv.Padding(c.from(0, taps/2)))
 	activate, gate := oneOf(c, nn.SiLU, nn.ReLU, nn.Hardswish, nn.ReLU6), oneOf(c, nn.Sigmoid, nn.Hardsigmoid)
-	c.Model = layers
+	norm := c.batchNorm(inputs)
+	c.Model = []any{layers, norm}
 	return func(q cudnn.Queue, in []T) []T {
 		h := activate(q, depthwise.Forward(q, activate(q, expand.Forward(q, in[0]))))
 		g := gate(q, excite.Forward(q, activate(q, squeeze.Forward(q, nn.GlobalAvgPool(q, h)))))
-		return []T{project.Forward(q, nn.Mul(q, h, g))}
+		return []T{norm.Forward(q, project.Forward(q, nn.Mul(q, h, g)))}
 	}
 }}

@@ -49,6 +49,9 @@ func newSchedule(seed uint64) *schedule {
 			continue
 		}
 		draw := r.Uint64()
+		if o.Name == "dropout.Backward" { // an odd seed may drop everything, which is only a fill
+			draw &^= 1
+		}
 		s.opening = append(s.opening, operator(o, draw, eager))
 		if o.Name == "matmul" { // the half types, which odd seeds give, have a kernel of their own
 			s.opening = append(s.opening, operator(o, draw+1, eager))
