@@ -8,6 +8,7 @@
 
 constexpr int POSITIONS = Out::n * Out::d * Out::h * Out::w, TILES = (POSITIONS + 15) / 16, WARPS = THREADS / 32;
 constexpr int STEPS = In::c / 32, BATCH = 4, SPANS = Out::c / WARP_CHANNELS, CHUNKS = Out::c / 8;
+constexpr int ACCESSES = 16 * CHUNKS / 32;  // by each lane, to store a tile's results
 typedef Pack<T, 8> Values;
 typedef Words<T, 8> Chunk;
 
@@ -21,8 +22,9 @@ struct Shared {
   Chunk weights[STEPS][SPANS * TILE_N][32];  // as the lanes take them
   alignas(16) float scale[In::c], term_scale[In::c], shift[In::c];
   Tray trays[WARPS];
+  Chunk factors[GATED ? WARPS * ACCESSES * 32 : 1];  // of the warps' tiles, as the lanes store their results
 };
-static_assert(sizeof(Shared) == SHARED && STEPS % BATCH == 0 && 32 % CHUNKS == 0, "the launch must match the kernel");
+static_assert(sizeof(Shared) <= SHARED && STEPS % BATCH == 0 && 32 % CHUNKS == 0, "the launch must match the kernel");
 
 DEVICE bool exists(uint32 position) { return POSITIONS % 16 == 0 || position < POSITIONS; }
 
@@ -130,6 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_normed(Par
   Shared& s = *(Shared*)memory;
   const uint32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, share = blockIdx.x * WARPS + warp;
   Tray& tray = s.trays[warp];
+  Chunk* const factors = s.factors + (GATED ? warp * ACCESSES * 32 + lane : 0);
   prefetch(p, share, 0);
   load_weights(p, s);
   __syncthreads();
@@ -137,10 +140,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_normed(Par
 #pragma unroll 1
   for (uint32 tile = share; tile < TILES; tile += gridDim.x * WARPS) {
     float sum[SPANS][TILE_N][4] = {};
-    if (const uint32 position = 16 * tile + lane / 2, k = lane % 2 * 64; exists(position) && k < Out::c) {
-      if (HAS_RESIDUAL) prefetch_line(p.residual + ((int64)position * Out::c + k));
-      if (GATED) prefetch_line(p.sums.factor + ((int64)position * Out::c + k));
+    const auto position_of = [&](int access) { return (int64)16 * tile * Out::c + 8 * (32 * access + lane); };
+    const auto row_of = [&](int access) { return (32 * access + lane) / CHUNKS; };
+    uint32 gates[ACCESSES] = {};
+#pragma unroll
+    for (int i = 0; i < ACCESSES; i++) {
+      if (!exists(16 * tile + row_of(i))) continue;
+      if (GATED) copy_async(factors + 32 * i, p.sums.factor + position_of(i), true), gates[i] = p.sums.gate<8>(position_of(i));
+      if (HAS_RESIDUAL && lane % 8 == 0) prefetch_line(p.residual + position_of(i));
     }
+    if (GATED) commit_copies();
     multiply_tile(p, s, tray, tile, sum);
 #pragma unroll
     for (int i = 0; i < 2 * SPANS; i++) {
@@ -156,19 +165,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_normed(Par
       tray.results[lane / 4 + 8 * half][4 * span + lane % 4] = reinterpret<Chunk>(results);
     }
     __syncwarp();
-    constexpr int ACCESSES = CHUNKS / 2;
-    const auto position_of = [&](int access) { return (int64)16 * tile * Out::c + 8 * (32 * access + lane); };
-    const auto row_of = [&](int access) { return (32 * access + lane) / CHUNKS; };
-    Chunk factors[ACCESSES] = {};
-    uint32 gates[ACCESSES] = {};
-#pragma unroll
-    for (int i = 0; GATED && i < ACCESSES; i++)
-      if (exists(16 * tile + row_of(i))) factors[i] = *(const Chunk*)(p.sums.factor + position_of(i)), gates[i] = p.sums.gate<8>(position_of(i));
+    if (GATED) await_copies<0>();
 #pragma unroll
     for (int i = 0; i < ACCESSES; i++) {
       const Values results = reinterpret<Values>(Chunk(tray.results[row_of(i)][lane % CHUNKS]));
       if (exists(16 * tile + row_of(i)))
-        store_pack((Values*)(p.out + position_of(i)), SHARES ? running.add(results, reinterpret<Values>(factors[i]), gates[i]) : results);
+        store_pack((Values*)(p.out + position_of(i)), SHARES ? running.add(results, reinterpret<Values>(GATED ? factors[32 * i] : Chunk{}), gates[i]) : results);
     }
     __syncwarp();
   }

@@ -18,7 +18,8 @@ func (c *Fixed) Normed() []jit.Variant {
 		return nil
 	}
 	const warps = 8 // more of them, with fewer registers each, keep memory less busy
-	shared := 2*channels*filters + 3*4*channels + warps*16*max(channels/8, 2*filters+16)
+	gated := k.Operands[op.Factor].Present()
+	shared := 2*channels*filters + 3*4*channels + warps*16*max(channels/8, 2*filters+16) + max(jit.Bit(gated)*warps*16*2*filters, 16)
 	if shared > c.Info.SharedMemory {
 		return nil
 	}
@@ -29,7 +30,7 @@ func (c *Fixed) Normed() []jit.Variant {
 		shares = 0
 	}
 	return []jit.Variant{c.variant("normed", fmt.Sprintf("16x%d", filters), jit.Dim{blocks}, 32*warps, jit.Defines{
-		"TILE_N": 4, "SHARED": shared, "SHARES": shares, "GATED": shares > 0 && k.Operands[op.Factor].Present(),
+		"TILE_N": 4, "SHARED": shared, "SHARES": shares, "GATED": shares > 0 && gated,
 		"TERM_SCALED": k.Operands[op.Scale].Shape[0] > 1, "RECTIFIES": k.Has(op.Rectified), "SIGNS": k.Operands[op.FinishedSigns].Present(),
 	})}
 }
