@@ -100,6 +100,11 @@ func TestEveryVariantFitsEveryCard(t *testing.T) {
 			k = withBias(k, r.IntN(2) == 0)
 		}
 		variants := []jit.Variant{{Name: "general", Build: func() (jit.Lowered, error) { return l.Lower(&k) }}}
+		if k.Kind != op.ConvWeight {
+			if beside := finishing(withSums(k), 2); beside.Verify() == nil {
+				variants = append(variants, l.Specialized(&beside)...)
+			}
+		}
 		for _, v := range append(variants, variantsOfPass(l, &k)...) {
 			what := fmt.Sprintf("%s of %s on %v x%d", v.Name, convName(&k), c, multiprocessors)
 			lowered, err := v.Build()
