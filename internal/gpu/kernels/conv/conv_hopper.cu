@@ -126,44 +126,39 @@ DEVICE void copy_filters(Shared& s, const TensorMap& map) {
   }
 }
 
-// prepare_inputs applies the prologue to each stage in place. FEED is ROWS. A thread stays in one chunk of the channels
-// of a stage, and reads its factors one stage ahead.
-DEVICE void prepare_inputs(const Params& p, Shared& s) {
-  constexpr int CHUNKS = DEPTH / 8, STAGE_CHUNKS = 64 * TILE_STRIPS * CHUNKS, COUNT = (STAGE_CHUNKS + PREPARERS - 1) / PREPARERS;
-  typedef Pack<before::Loaded<8>, before::PER_SAMPLE ? COUNT : 1> Factors;
-  const uint32 thread = threadIdx.x - (THREADS - PREPARERS), chunk = (thread ^ thread / 8) % CHUNKS;
-  auto channel = [&](uint32 step) { return step % STEPS * DEPTH + 8 * chunk; };
-  auto exists = [&](uint32 step) { return Filter::c % DEPTH == 0 || channel(step) < Filter::c; };  // the rest must stay zero
-  auto load = [&](uint32 step) {
-    Factors factors;
-#pragma unroll
-    for (int i = 0; i < (before::PER_SAMPLE ? COUNT : 1); i++) {
-      const uint32 position = min(64 * first_strip(step / STEPS) + (thread + i * PREPARERS) / CHUNKS, POSITIONS - 1);
-      factors.v[i] = p.prologue.load<8>(out_point(position, 0).n, exists(step) ? channel(step) : 0);
-    }
-    return factors;
-  };
+// prepare_inputs applies the prologue to each stage in place. FEED is ROWS. Each place in the ring belongs to one pair
+// of warps, so several stages are under way at once. A thread stays in one chunk of the channels of a stage.
+DEVICE void prepare_inputs(const Params& p, Shared& s, uint32 warp) {
+  constexpr int CHUNKS = DEPTH / 8, COUNT = TILE_STRIPS * CHUNKS, AT_ONCE = COUNT < 4 ? COUNT : 4;
+  const uint32 pair = warp / 2 % (PREPARERS / 64), thread = threadIdx.x % 64, chunk = (thread ^ thread / 8) % CHUNKS;
   Cursor<INPUT_STAGES> ring(0);
-  Factors next = load(0);
-#pragma unroll 2
-  for (uint32 step = 0; step < tile_count() * STEPS; step++, ring.advance()) {
-    const Factors factors = next;
-    next = load(step + 1);
-    s.input_full[ring.stage].await(ring.parity);
-    if (exists(step) && (STAGE_CHUNKS >= PREPARERS || thread < STAGE_CHUNKS)) {
-      Chunk* const first = (Chunk*)s.inputs[ring.stage] + thread;
-      Chunk inputs[COUNT];
+  for (uint32 turn = 0; turn < tile_count(); turn++) {
+#pragma unroll 1
+    for (uint32 step = 0; step < STEPS; step++, ring.advance()) {
+      if (ring.stage % (PREPARERS / 64) != pair) continue;
+      const uint32 c = step * DEPTH + 8 * chunk;
+      const bool exists = Filter::c % DEPTH == 0 || c < Filter::c;  // the rest must stay zero
+      auto sample_of = [&](int i) { return out_point(min(64 * first_strip(turn) + (thread + 64 * i) / CHUNKS, POSITIONS - 1), 0).n; };
+      int sample = sample_of(0);
+      auto factors = p.prologue.load<8>(sample, exists ? c : 0);
+      s.input_full[ring.stage].await(ring.parity);
+      Chunk* const chunks = (Chunk*)s.inputs[ring.stage] + thread;
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) inputs[i] = first[i * PREPARERS];
+      for (int first = 0; first < COUNT; first += AT_ONCE) {
+        Chunk inputs[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        const auto terms = p.prologue.apply(factors.v[before::PER_SAMPLE ? i : 0], reinterpret<Pack<T, 8>>(inputs[i]));
-        store_shared(first + i * PREPARERS, reinterpret<Chunk>(terms));
+        for (int i = 0; i < AT_ONCE; i++) inputs[i] = chunks[64 * (first + i)];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+          if (before::PER_SAMPLE && sample_of(first + i) != sample) sample = sample_of(first + i), factors = p.prologue.load<8>(sample, exists ? c : 0);
+          const auto terms = p.prologue.apply(factors, reinterpret<Pack<T, 8>>(inputs[i]));
+          if (exists) store_shared(chunks + 64 * (first + i), reinterpret<Chunk>(terms));
+        }
       }
+      publish_shared();
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) s.input_ready[ring.stage].arrive();
     }
-    publish_shared();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) s.input_ready[ring.stage].arrive();
   }
 }
 
@@ -185,7 +180,7 @@ DEVICE void start_step(float (&sum)[STRIPS][TILE_K / 2], uint32 strips, uint32 t
 // multiply starts all products of a warpgroup's strips in a tile, and calls started before it waits for the last.
 // A stage is freed one group of products late, so that the tensor cores always have work.
 template <class F> DEVICE void multiply(Shared& s, uint32 turn, uint32 member, float (&sum)[STRIPS][TILE_K / 2], F started) {
-  constexpr int GROUP_TAPS = KEEPS_FILTERS ? STAGE_TAPS : 1;
+  constexpr int GROUP_TAPS = KEEPS_FILTERS ? STAGE_TAPS : 1, UNROLLED = FEED == PATCHES ? 1 : 6;
   Cursor<INPUT_STAGES> input(turn * TILE_STAGES);
   Cursor<FILTER_STAGES> filter(turn * STEPS);
   auto free_previous = [&](bool with_input) {
@@ -193,7 +188,7 @@ template <class F> DEVICE void multiply(Shared& s, uint32 turn, uint32 member, f
     if (with_input) s.input_free[input.previous()].arrive();
     if (!KEEPS_FILTERS) s.filter_free[filter.previous()].arrive();
   };
-#pragma unroll 1
+#pragma unroll UNROLLED
   for (uint32 i = 0; i < TILE_STAGES; i++, input.advance()) {
     const auto strips = s.inputs[input.stage] + member * STRIPS;
     (before::SCALED ? s.input_ready : s.input_full)[input.stage].await(input.parity);
@@ -271,7 +266,7 @@ DEVICE void set_up_barriers(const Maps& maps) {
     s.filter_full.prepare(from_last, KEEPS_FILTERS ? STAGE_TAPS : 1);
     if (!KEEPS_FILTERS) s.filter_free.prepare(from_last, 4 * TEAM);
     if (TEAMS > 1) s.turn.prepare(from_last, 4 * TEAM);
-    if (before::SCALED) s.input_ready.prepare(from_last, PREPARERS / 32);
+    if (before::SCALED) s.input_ready.prepare(from_last, 2);
     publish_shared();
   }
   __syncthreads();
@@ -285,7 +280,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_conv_hopper(con
   const uint32 warp = warp_index();
   if (before::SCALED && warp >= (THREADS - PREPARERS) / 32) {
     if constexpr (REGISTERS > 0) shed_registers<80>();
-    if constexpr (before::SCALED) prepare_inputs(p, s);
+    if constexpr (before::SCALED) prepare_inputs(p, s, warp);
   } else if (warp >= WORKERS / 32) {
     if constexpr (REGISTERS > 0) shed_registers<32>();
     if (warp == WORKERS / 32 && elected()) copy_inputs(s, maps.in);
