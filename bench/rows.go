@@ -66,7 +66,7 @@ func mainRows(shape func(...int) []int) []row {
 		{
 			Name: "resnet50-train", Kind: "train", DType: "bfloat16", Input: shape(128, 3, 224, 224), Backward: true, tolerance: trainingTolerance,
 			Watch: []string{"conv1.weight.grad", "layer3.0.conv2.weight.grad", "fc.weight.grad", "fc.bias", "layer4.2.bn3.bias", "layer4.2.bn3.running_var"},
-			ours:  last, oursAside: []string{"graph last markers", "tape compiled eager last", "tape compiled graph last", "tape eager last", "eager last exact", "tape compiled eager last exact"},
+			ours:  []string{"graph last", "tape compiled graph last"}, oursAside: []string{"graph last markers", "tape compiled eager last", "tape eager last", "eager last exact", "tape compiled eager last exact"},
 			peer: []string{"eager last autocast", "eager first autocast", "graph last autocast", "graph last master", "compiled graph last master"},
 		},
 		{
