@@ -132,7 +132,8 @@ func catchingUp(busy, idle []pace) string {
 	return fmt.Sprintf("%s, and is first within 5%% after %.1f s", text, busy[first].Seconds)
 }
 
-// worst repeats one shape, for the row's requests and on until it is tuned.
+// worst repeats one shape until it is tuned, and then for the row's requests. The last pace is that of all those, as a
+// tenth of them is too few to tell 5% from the host's noise.
 func (s *service) worst(pool *cudnn.Pool, r *result) error {
 	if s.has("idle") {
 		if err := s.device.WaitTuned(context.Background()); err != nil {
@@ -143,7 +144,7 @@ func (s *service) worst(pool *cudnn.Pool, r *result) error {
 	var settled time.Duration
 	tenth := max(s.Row.Requests/10, 1)
 	start, stalls := time.Now(), new(stallLog)
-	for left := 2 * tenth; left > 0 || len(times) < s.Row.Requests; {
+	for left := s.Row.Requests; left > 0; {
 		watch := time.AfterFunc(slowRequest, stalls.note)
 		micros, err := s.request(context.Background(), pool, s.Row.Input)
 		watch.Stop()
@@ -161,6 +162,8 @@ func (s *service) worst(pool *cudnn.Pool, r *result) error {
 			settled = time.Since(start)
 		}
 	}
+	tuned := median(times[len(times)-s.Row.Requests:])
+	r.Progress = append(r.Progress, pace{time.Since(start).Seconds(), tuned})
 	sorted, slow := slices.Sorted(slices.Values(times)), []string{}
 	for i, t := range times {
 		if t >= sorted[max(len(sorted)-8, 0)] {
@@ -171,7 +174,7 @@ func (s *service) worst(pool *cudnn.Pool, r *result) error {
 	r.Micros = sorted[len(sorted)-1:]
 	r.Notes = fmt.Sprintf("%d requests, %d over 25 ms; median %.0f us, 99%% %.0f; %d plans tuned by %.1f s, and then the median is %.0f us\nworst, in ms: %s%s",
 		len(times), len(sorted)-over, median(times), sorted[len(sorted)*99/100], s.device.Stats().PlansTuned, settled.Seconds(),
-		median(times[len(times)-tenth:]), strings.Join(slow, ", "), stalls)
+		tuned, strings.Join(slow, ", "), stalls)
 	return nil
 }
 
