@@ -3,7 +3,10 @@
 // Two threads of one more warpgroup have the copy engine fill a ring of INPUT_STAGES and one of FILTER_STAGES, as far
 // ahead as those allow. Filters that fit in their ring whole are copied only once. The TEAMS teams take tiles in turn, so
 // that one multiplies while the others store. With TRANSPOSED, as in a data gradient, the filter is contiguous along the
-// output's channels and its taps are mirrored.
+// output's channels and its taps are mirrored. With a prologue, two further warpgroups apply it in the ring.
+//
+// Unless REGISTERS is 0, the teams' threads claim that many from the others. They would wait for ever for more than the
+// block has: a thread starts with 65,536 / THREADS, rounded down to a multiple of 8.
 #include "conv_hopper_sums.cuh"
 #include "product.cuh"
 
