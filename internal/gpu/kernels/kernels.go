@@ -8,6 +8,7 @@ package kernels
 import (
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/safednn/safednn/internal/driver"
 	"github.com/safednn/safednn/internal/gpu/kernels/classes"
@@ -163,7 +164,8 @@ func (l *Library) Specialized(k *op.Key) []jit.Variant {
 	variants := conv.Specialized(l.Library, k)
 	if k.PreparesInput() {
 		for _, v := range conv.Specialized(l.Library, new(k.WithoutPrologue())) {
-			if !slices.ContainsFunc(variants, func(direct jit.Variant) bool { return direct.Name == v.Name }) {
+			tile, _, _ := strings.Cut(v.Name, ",")
+			if !slices.ContainsFunc(variants, func(direct jit.Variant) bool { return strings.HasPrefix(direct.Name+",", tile+",") }) {
 				variants = append(variants, l.afterPrologue(*k, v))
 			}
 		}

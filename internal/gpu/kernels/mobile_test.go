@@ -149,3 +149,23 @@ func TestConvDepthwiseWeightOfConvNeXt(t *testing.T) {
 		}}, 1, (*conv.Fixed).DepthwiseWeight)
 	}
 }
+
+func TestConvMMAPrologue(t *testing.T) {
+	r := rand.New(rand.NewPCG(12, 1))
+	for i, channels := range []int{8, 24, 72, 224, 256, 1152} {
+		taps, batch := 1+i%3/2*2, oneOf(r, 1, 3)
+		k := withBias(imageConv(batch, channels, 7, oneOf(r, 24, 64), taps, 1).key(op.ConvForward), false)
+		x := part(nhwc(op.Float16, batch, channels+16, 7, 7), 1, 8, channels)
+		factors := perChannel(x)
+		if i%2 == 1 {
+			factors.Strides[0] = channels
+		} else {
+			factors.DType = op.Float32
+			k.Operands[op.Shift] = factors
+			k.Set(op.Rectified, true)
+		}
+		k.Operands[op.X], k.Operands[op.Scale] = x, factors
+		require.Nil(t, k.Verify())
+		checkOffered(t, exactly(testCase{key: k}), 132, (*conv.Fixed).MMA)
+	}
+}

@@ -65,7 +65,7 @@ func (c *Fixed) Variants() []jit.Variant {
 		hopper = c.Hopper()
 	}
 	if c.key.HasPrologue() { // the other families can only follow a prologue
-		return hopper
+		return append(hopper, best(c.MMA())...)
 	}
 	if c.key.PreparesInput() { // these take gaps in their input
 		if len(hopper) > 0 {

@@ -9,6 +9,7 @@ constexpr int POSITIONS = Out::n * Out::d * Out::h * Out::w, CHUNKS = TAPS * Fil
 constexpr int WARPS = THREADS / 32, HALVES = 2 * TILE_M;  // a half is eight rows, one for each lane of a part
 constexpr int SHARE = (HALVES + WARPS - 1) / WARPS;       // the halves that one warp finishes
 constexpr bool ONE_TAP = Filter::c % (32 * DEPTH) == 0;   // the steps of a round then share their index arithmetic
+constexpr int FACTORS = before::PER_SAMPLE && Out::n > 1 ? HALVES : 1;  // the prologue's, in a step
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(Params p) {
   await_previous();
@@ -30,6 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(P
 #pragma unroll 1
   for (int round = 0; round < ROUNDS; round++) {
     Pack<uint32, 4> in[DEPTH][HALVES], weights[DEPTH][TILE_N];
+    before::Loaded<8> factors[DEPTH][FACTORS];
+    bool inside[DEPTH][HALVES];
 #pragma unroll
     for (int step = 0; step < DEPTH; step++) {
       const int ahead = ONE_TAP ? 32 * step : 0;  // channels past those of chunk
@@ -42,8 +45,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(P
 #pragma unroll
       for (int half = 0; half < HALVES; half++) {
         const Point at = in_point(point(half), tap);
-        in[step][half] = load_if<4>(valid & In::has(at.d, at.h, at.w), (const uint32*)(address<In>(p.in, at) + ahead));
+        inside[step][half] = valid & In::has(at.d, at.h, at.w);
+        in[step][half] = load_if<4>(inside[step][half], (const uint32*)(address<In>(p.in, at) + ahead));
+        if (half < FACTORS) factors[step][half] = p.prologue.load<8>(at.n, valid ? at.c + ahead : 0);
       }
+    }
+#pragma unroll
+    for (int i = 0; before::SCALED && i < DEPTH * HALVES; i++) {
+      const int step = i / HALVES, half = i % HALVES;
+      const auto terms = reinterpret<Pack<uint32, 4>>(p.prologue.apply(factors[step][half % FACTORS], reinterpret<Pack<T, 8>>(in[step][half])));
+#pragma unroll
+      for (int word = 0; word < 4; word++) in[step][half].v[word] = inside[step][half] ? terms.v[word] : 0;
     }
 #pragma unroll
     for (int i = 0; i < DEPTH * 2 * TILE_M; i++) {

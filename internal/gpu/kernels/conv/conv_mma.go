@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
+	"github.com/safednn/safednn/internal/op"
 )
 
 // fitsTensorCores reports whether the kernels on conv_mma.cuh can run.
@@ -51,7 +52,7 @@ func (c *Fixed) splitTerms(m, n, resident int) (warps, depth, rounds int) {
 	warps, depth, rounds = 1, 1, steps
 	for w := 1; w <= min(24, maxStaticShared/(512*m*n)); w++ {
 		registers := min(512/jit.CeilDiv(w*resident, 4)&^7, 255) - spareRegisters - 4*m*n - jit.CeilDiv(2*m, w)*c.inputRegisters(2*n)
-		for d := 1; d <= 8 && 4*d*(2*m+n) <= registers; d++ {
+		for d := 1; d <= 8 && d*(4*(2*m+n)+c.factorRegisters(2*m)) <= registers; d++ {
 			r := jit.CeilDiv(steps, w*d)
 			if cost := 4*r*(roundCost+d) + w*m*n/2; cost < best && (channels%32 != 0 || channels%(32*d) == 0) {
 				best, warps, depth, rounds = cost, w, d, r
@@ -59,4 +60,13 @@ func (c *Fixed) splitTerms(m, n, resident int) (warps, depth, rounds int) {
 		}
 	}
 	return warps, depth, rounds
+}
+
+// factorRegisters returns those that hold the prologue's factors for eight channels of some positions.
+func (c *Fixed) factorRegisters(positions int) int {
+	scale, shift := &c.key.Operands[op.Scale], &c.key.Operands[op.Shift]
+	if c.out.Shape[0] == 1 || scale.Strides[0] == 0 && shift.Strides[0] == 0 {
+		positions = 1
+	}
+	return positions * 2 * (scale.DType.Size() + shift.DType.Size())
 }
