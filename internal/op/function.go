@@ -82,6 +82,11 @@ func chain(f func(x, dy, s1, s2 float64) float64, cuda string) Formula {
 	}}
 }
 
+func (f Formula) withHalf(cuda string) Formula {
+	f.Half = cuda
+	return f
+}
+
 // Derivative is the [Map] that gives the gradient of one input of a function, before any sum over the axes along which
 // that input was broadcast. Its inputs are the slots A, B and C of the forward pass, and DY, the result's gradient.
 // Only the values that it names need saving. It has no DType.

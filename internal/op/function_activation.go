@@ -72,7 +72,7 @@ var activations = map[Fn]*Function{
 		},
 		gradient: chain(func(x, dy, _, _ float64) float64 {
 			return dy * (normalCDF(x) + weighted(math.Exp(-x*x/2), x)/(math.Sqrt2*math.SqrtPi))
-		}, "b * (normal_cdf(a) + weighted(exp(-a * a / 2), a) * N(0.39894228040143267794))"),
+		}, "b * (normal_cdf(a) + weighted(exp(-a * a / 2), a) * N(0.39894228040143267794))").withHalf("b * half_gelu_slope(a)"),
 	},
 	SiLU: {
 		Name: "silu", Takes: Floats,

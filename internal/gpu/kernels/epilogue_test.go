@@ -159,30 +159,46 @@ func TestAnUnknownFunctionIsNotLowered(t *testing.T) {
 // Where a row has a quicker formula for the half types, it must hold over all their values, and in the tails too.
 func TestHalfFormulasOnEveryValue(t *testing.T) {
 	t.Parallel()
-	for _, fn := range slices.DeleteFunc(op.Functions(), func(fn op.Fn) bool { return fn.Formula(false).Half == "" }) {
-		for dtype, decode := range map[op.DType]func(uint16) float32{op.Float16: op.FromFloat16, op.BFloat16: op.FromBFloat16} {
-			x := make([]float64, 1<<16)
-			for i := range x {
-				x[i] = float64(decode(uint16(i)))
+	for _, fn := range op.Functions() {
+		for _, flags := range []op.Flag{0, op.Gradient} {
+			if formula := fn.Formula(flags != 0); formula != nil && formula.Half != "" {
+				checkEveryValue(t, keyOf(op.Map, fn, flags, nil), op.Float16, op.FromFloat16)
+				checkEveryValue(t, keyOf(op.Map, fn, flags, nil), op.BFloat16, op.FromBFloat16)
 			}
-			d := nchw(dtype, len(x))
-			check(t, fmt.Sprint(fn.Function().Name, " ", dtype), testCase{
-				key:     keyOf(op.Map, fn, 0, operands{op.Out: d, op.A: d}),
-				prepare: func(f *fixture) { f.set(op.A, func(i int) float64 { return x[i] }) },
-				verify: func(t *testing.T, f *fixture) {
-					want := make([]float64, len(x))
-					fn.Formula(false).Float(want, x, nil, nil, 0, 0)
-					for i, got := range f.values(op.Out) {
-						// A rounding, or half of the step between subnormal numbers, and a sixteenth more.
-						limit := 17.0 / 16 * max(op.Roundoff(dtype)*math.Abs(want[i]), x[1]/2)
-						if got != want[i] && !(math.Abs(got-want[i]) <= limit && limit < math.Inf(1)) && (!math.IsNaN(got) || !math.IsNaN(want[i])) {
-							t.Fatalf("at %v: got %v, want %v", x[i], got, want[i])
-						}
-					}
-				},
-			})
 		}
 	}
+}
+
+// checkEveryValue gives a Map each value of a half type, and for a gradient a dy of 1.
+func checkEveryValue(t *testing.T, k op.Key, dtype op.DType, decode func(uint16) float32) {
+	x := make([]float64, 1<<16)
+	for i := range x {
+		x[i] = float64(decode(uint16(i)))
+	}
+	k.Operands[op.A], k.Operands[op.Out] = nchw(dtype, len(x)), nchw(dtype, len(x))
+	if k.Has(op.Gradient) {
+		k.Operands[op.B] = nchw(dtype, len(x))
+	}
+	check(t, fmt.Sprint(k.Fn.Function().Name, " ", k.Pass(), " ", dtype), testCase{
+		key: k,
+		prepare: func(f *fixture) {
+			f.set(op.A, func(i int) float64 { return x[i] })
+			if k.Has(op.Gradient) {
+				f.set(op.B, func(int) float64 { return 1 })
+			}
+		},
+		verify: func(t *testing.T, f *fixture) {
+			want := make([]float64, len(x))
+			k.Fn.Formula(k.Has(op.Gradient)).Float(want, x, slices.Repeat([]float64{1}, len(x)), nil, 0, 0)
+			for i, got := range f.values(op.Out) {
+				// A rounding, or half of the step between subnormal numbers, and a sixteenth more.
+				limit := 17.0 / 16 * max(op.Roundoff(dtype)*math.Abs(want[i]), x[1]/2)
+				if got != want[i] && !(math.Abs(got-want[i]) <= limit && limit < math.Inf(1)) && (!math.IsNaN(got) || !math.IsNaN(want[i])) {
+					t.Fatalf("at %v: got %v, want %v", x[i], got, want[i])
+				}
+			}
+		},
+	})
 }
 
 // BenchmarkMap gives the rate at which a Map and some chains move their operands.

@@ -102,4 +102,14 @@ template <class Stored> DEVICE float half_gelu(float x) {
   }
 }
 
+// half_gelu_slope is the slope at -t, or one less that. The slope has a single root. The polynomial is a minimax fit of the
+// log2 of the rest, within 1e-5 as far as 5 and 5e-5 from there, and is raised by 24 likewise.
+DEVICE float half_gelu_slope(float x) {
+  const float t = -larger_or_nan(-fabsf(x), -14.5f);
+  const float logarithm = polynomial({-4.07683627e-11f, 3.48674889e-09f, -1.3140828e-07f, 2.88111141e-06f, -4.09362009e-05f, 0.000398639476f,
+                                      -0.00275747108f, 0.0139585233f, -0.0533744233f, -0.561796389f, -0.382878714f, 23.4115815f}, t);
+  const float slope = fmaf(t, -0x1p-24f, 0.751791525f * 0x1p-24f) * quick_exp2(logarithm);
+  return x > 0 ? 1 - slope : slope;
+}
+
 }  // namespace fused
