@@ -75,6 +75,8 @@ func (v *variant) report() *Report {
 			node.FLOPs = 2 * key.Products()
 		case key.Kind == op.Expand:
 			node.FLOPs = 2 * float64(a.Len()/a.Shape[1]*key.Operands[op.W].Shape[0]*key.Operands[op.W].Shape[1]+out.Len()*key.Operands[op.SecondW].Len()/out.Shape[1])
+		case key.Kind == op.FeedForward:
+			node.FLOPs = 4 * float64(out.Len()) * float64(key.Operands[op.W].Shape[0])
 		case key.Kind == op.MatMul:
 			node.FLOPs = 2 * float64(out.Len()) * float64(a.Shape[a.Rank-1])
 		}

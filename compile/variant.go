@@ -129,7 +129,8 @@ func optionsFor(g *graph.Graph, d *core.Device) graph.Options {
 			u.Value.Steady = u.Value.Steady && !u.Value.Foreign // its owner may change it unseen
 		}
 	}
-	return graph.Options{ChannelsLast: true, OverwriteResiduals: true, SideBySide: true, JoinLayers: !d.Backend.Info().BeforeAmpere}
+	info := d.Backend.Info()
+	return graph.Options{ChannelsLast: true, OverwriteResiduals: true, SideBySide: true, JoinLayers: !info.BeforeAmpere, JoinFeedForwards: !info.NotHopper}
 }
 
 // insert caches a variant, and returns those that the caller must drop: outdated ones, and the oldest if there is no room.

@@ -77,9 +77,10 @@ func TestPlainResNet50IsFusedLikeTheSequential(t *testing.T) {
 	assert.InDeltaSlice(t, want, got, 1e-5*slices.Max(want))
 }
 
+// These widths are no multiples of 32, which on some devices would make two of the four.
 func TestAConvNeXtBlockIsFourOperations(t *testing.T) {
 	s := testdev.Open(t, testdev.Name())
-	model, err := NewConvNeXt(s, ConvNeXtConfig{Stages: []ConvNeXtStage{{16, 2}, {32, 3}}, Classes: 8}, tensor.Float16)
+	model, err := NewConvNeXt(s, ConvNeXtConfig{Stages: []ConvNeXtStage{{16, 2}, {24, 3}}, Classes: 8}, tensor.Float16)
 	require.NoError(t, err)
 	for _, layout := range []tensor.Layout{tensor.ChannelsFirst, tensor.ChannelsLast} {
 		_, report := explain(t, s, model, tensor.Empty(s, tensor.Float16, layout, 2, 3, 32, 32))

@@ -64,6 +64,8 @@ type Info struct {
 	Context     uintptr
 	// BeforeAmpere is set for a GPU that lacks the tensor cores which our kernels use, or imitates one.
 	BeforeAmpere bool
+	// NotHopper is set for a GPU that is not sm_90, or imitates another.
+	NotHopper bool
 }
 
 // Stats are a back end's counters.

@@ -111,6 +111,8 @@ func execute(o *op.Op, bad *op.BadData, tag int64, s *scratch) {
 		refused = guard(o, adam, bad.Tag != 0)
 	case op.Excite:
 		excite(o, s)
+	case op.FeedForward:
+		feedForward(o, s)
 	case op.Expand:
 		expand(o, s) // with its epilogue, which comes before the means
 		return

@@ -43,15 +43,15 @@ func (p *parts) run(k op.Key, s0 float64, operands map[op.Slot]placed) {
 }
 
 // pointwise runs a layer of one tap, whose weight may have any rank.
-func (p *parts) pointwise(out, in placed, weight, bias op.Slot) {
+func (p *parts) pointwise(out, in placed, weight, bias op.Slot, residual placed) {
 	w := p.operand(weight)
 	w.Desc = op.Dense(w.DType, op.ChannelsFirst, append(w.Dims()[:2], slices.Repeat([]int{1}, in.Rank-2)...)...)
-	p.run(op.Key{Kind: op.ConvForward, Window: op.Unit, Groups: 1}, 0, map[op.Slot]placed{op.X: in, op.W: w, op.Bias: p.operand(bias), op.Y: out})
+	p.run(op.Key{Kind: op.ConvForward, Window: op.Unit, Groups: 1}, 0, map[op.Slot]placed{op.X: in, op.W: w, op.Bias: p.operand(bias), op.Residual: residual, op.Y: out})
 }
 
 // firstLayer applies W, Bias and Fn.
 func (p *parts) firstLayer(out, in placed) {
-	p.pointwise(out, in, op.W, op.Bias)
+	p.pointwise(out, in, op.W, op.Bias, placed{})
 	p.run(op.Key{Kind: op.Map, Fn: p.whole.Fn}, 0, map[op.Slot]placed{op.A: out, op.Out: out})
 }
 
@@ -70,7 +70,7 @@ func excite(o *op.Op, s *scratch) {
 	}
 	p.average(means, p.operand(op.X))
 	p.firstLayer(hidden, means)
-	p.pointwise(p.operand(op.Y), hidden, op.SecondW, op.SecondBias)
+	p.pointwise(p.operand(op.Y), hidden, op.SecondW, op.SecondBias, placed{})
 }
 
 func expand(o *op.Op, s *scratch) {

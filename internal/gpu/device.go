@@ -98,7 +98,7 @@ func (d *device) watch() bool {
 func (d *device) Info() backend.Info {
 	info := d.Context.Info()
 	return backend.Info{Name: d.Name, Model: info.Name, Environment: d.Environment, Context: info.Context,
-		BeforeAmpere: cmp.Or(info.Imitates, info.Capability) < 80}
+		BeforeAmpere: cmp.Or(info.Imitates, info.Capability) < 80, NotHopper: cmp.Or(info.Imitates, info.Capability) != 90}
 }
 
 func (d *device) Allocator() *alloc.Allocator { return d.allocator }

@@ -99,13 +99,15 @@ type Options struct {
 	SideBySide bool
 	// JoinLayers lets several layers become one op.Excite or op.Expand.
 	JoinLayers bool
+	// JoinFeedForwards lets them become an op.FeedForward.
+	JoinFeedForwards bool
 }
 
 // Optimize runs the passes. Afterwards the graph does not change, and any number of goroutines may read it.
 func (g *Graph) Optimize(o Options) {
 	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights, chooseLayouts,
 		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse,
-		joinExpansions, shareMeans, joinExcitations, fuseTerms, formPrologues, writeInPlaceOfCopies,
+		joinExpansions, shareMeans, joinExcitations, joinFeedForwards, fuseTerms, formPrologues, writeInPlaceOfCopies,
 		separateConstants, overwriteDeadInputs, overwriteNormGradients, shortenTrainingNorms, findLifetimes, assignStrands)
 }
 

@@ -232,6 +232,10 @@ func (g *Graph) join(joined *Node, members ...*Node) bool {
 // worthJoining reports whether a valid node is likely to beat its layers apart, on a GPU.
 func worthJoining(n *Node) bool {
 	y, first, second := n.Output().Desc, n.Operand(op.W).Desc, n.Operand(op.SecondW).Desc
+	if n.Op.Kind == op.FeedForward { // one multiprocessor takes a row through all the weights, so many need many rows
+		const fewWeights, weightsPerRow = 16 << 10, 10
+		return first.Len() <= fewWeights+weightsPerRow*y.Len()/y.Shape[1]
+	}
 	if n.Op.Kind == op.Excite { // each sample reads the weights again
 		const fewestWeights, mostReads = 1 << 12, 1 << 22
 		return y.Shape[0]*max(first.Len(), second.Len(), fewestWeights) <= mostReads

@@ -40,7 +40,7 @@ func (k *Key) Role(s Slot) string {
 		}
 	case Suppress:
 		return suppressRoles[s]
-	case Excite, Expand:
+	case Excite, Expand, FeedForward:
 		return cmp.Or(secondRoles[s], roles[s])
 	case CrossEntropy:
 		if s == Index {

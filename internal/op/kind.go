@@ -176,6 +176,10 @@ const (
 	// SecondW and SecondBias, which reads Window. W may be absent, and then so are Bias and Fn. Mean is optional: see
 	// [Key.MeanShares]. The mean of each of its planes is that of Y's, after the epilogue, and nothing more is promised.
 	Expand
+	// FeedForward computes Y, of X's shape, through the same two layers and Fn at each position, and adds the optional
+	// Residual. With NormW and NormBias it begins with a layer norm over the channels, whose epsilon is S0. It rounds as
+	// Excite does. Y may be the same view as X or Residual. Among GPUs only sm_90 runs it.
+	FeedForward
 
 	// External is work that a back end records but does not lower: a transfer, a user's kernel or a graph.
 	External

@@ -114,6 +114,7 @@ var table = [...]*operation{
 	Adam:          &adamRow,
 	Excite:        &exciteRow,
 	Expand:        &expandRow,
+	FeedForward:   &feedForwardRow,
 	External:      &externalRow,
 }
 

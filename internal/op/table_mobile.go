@@ -8,7 +8,10 @@ const (
 	SecondBias = DBias
 )
 
-var secondRoles = [Slots]string{SecondW: "second weight", SecondBias: "second bias", Mean: "shares of the means"}
+var secondRoles = [Slots]string{
+	SecondW: "second weight", SecondBias: "second bias", Mean: "shares of the means",
+	NormW: "norm's weight", NormBias: "norm's bias",
+}
 
 var exciteRow = operation{
 	name: "squeeze and excitation",

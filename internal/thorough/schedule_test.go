@@ -63,7 +63,7 @@ func spiedOn(open replay.Opener, see func(*op.Op) bool) replay.Opener {
 }
 
 func TestTheOpeningReachesItsGoalsAndEveryKindOfOperation(t *testing.T) {
-	require.Len(t, newSchedule(1).opening, 46, "as docs/replay.md says")
+	require.Len(t, newSchedule(1).opening, 47, "as docs/replay.md says")
 	var kinds sync.Map
 	g := fake.New(t, fake.Engine{Index: 1, Micros: 5})
 	r := runnerOf(t, g)

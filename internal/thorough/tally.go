@@ -42,7 +42,7 @@ func family(plan string) string { return familyName.FindString(plan) }
 func goalsOn(device string) map[string][]string {
 	all := map[string][]string{
 		ways: {string(eager), string(captured), string(compiled)}, dtypes: floatTypes, layouts: bothLayouts,
-		operators: append([]string{catalog.InferenceProgram.Name, catalog.TrainingProgram.Name, catalog.MobileProgram.Name}, essentials...),
+		operators: append([]string{catalog.InferenceProgram.Name, catalog.TrainingProgram.Name, catalog.MobileProgram.Name, catalog.FeedForwardProgram.Name}, essentials...),
 	}
 	if device == "cpu" { // it has no plans
 		return all

@@ -69,6 +69,8 @@ func lower(b *jit.Builder, k *op.Key) {
 		conv.Excite(b, k)
 	case op.Expand:
 		conv.Expand(b, k, b.Info.Multiprocessors)
+	case op.FeedForward:
+		conv.FeedForward(b, k)
 	case op.BatchNorm:
 		norm.Batch(b, k)
 	case op.GroupNorm:
@@ -150,7 +152,7 @@ func appliesEpilogue(k *op.Key) bool {
 	if y := &k.Operands[op.Y]; k.Kind == op.LayerNorm {
 		return y.Bytes() == y.Len()*y.DType.Size() // it has no gaps
 	}
-	return k.Kind == op.Map || k.Kind.IsConv() || k.Kind == op.BatchNorm || k.Kind == op.GroupNorm || k.Kind == op.Excite || k.Kind == op.Expand
+	return k.Kind == op.Map || k.Kind.IsConv() || k.Kind == op.BatchNorm || k.Kind == op.GroupNorm || k.Kind == op.Excite || k.Kind == op.Expand || k.Kind == op.FeedForward
 }
 
 // BeatsHeuristics reports whether the general lowering is a better first plan than the first choice of cuDNN.

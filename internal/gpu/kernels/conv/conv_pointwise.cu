@@ -42,17 +42,6 @@ template <int CHANNELS> struct Tile {
   }
 };
 
-// transpose exchanges word i of part j with word j of part i, among the four lanes of a row.
-DEVICE void transpose(uint32 (&words)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
-    const bool odd = threadIdx.x & bit;
-    const uint32 other = __shfl_xor_sync(0xffffffffu, odd ? words[low] : words[low + bit], bit);
-    words[low] = odd ? other : words[low], words[low + bit] = odd ? words[low + bit] : other;
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_pointwise(Params p) {
   await_previous();
   extern __shared__ Pack<uint32, 4> ring[];
@@ -99,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_point
 #pragma unroll
   for (int ahead = 1; ahead < STAGES - 1; ahead++) fetch(ahead);
 #pragma unroll
-  for (int i = 0; i < STEPS * TILE_N; i++) transpose(weights[i / TILE_N][i % TILE_N].v);  // into the order of load_matrices
+  for (int i = 0; i < STEPS * TILE_N; i++) transpose_words(weights[i / TILE_N][i % TILE_N].v);  // into the order of load_matrices
 
   typedef Pack<T, LANE_CHANNELS> Results;
   const auto gates_of = [&](int of_tile) {  // of the lane's rows

@@ -89,6 +89,17 @@ template <class T> DEVICE T warp_sum(T v) {
   return v;
 }
 
+// transpose_words exchanges word i of part j with word j of part i, among the four lanes of a row.
+DEVICE void transpose_words(uint32 (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
+    const bool odd = threadIdx.x & bit;
+    const uint32 other = __shfl_xor_sync(0xffffffffu, odd ? words[low] : words[low + bit], bit);
+    words[low] = odd ? other : words[low], words[low + bit] = odd ? words[low + bit] : other;
+  }
+}
+
 // block_sum gives every thread of a one-dimensional block of whole warps the same total.
 template <class T> DEVICE T block_sum(T v) {
   __shared__ T partial[32];
