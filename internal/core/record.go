@@ -113,8 +113,8 @@ func (r *recording) view(t *Tensor, d op.Desc) graph.View {
 
 // add appends a call whose accesses are known. f is the caller's own work, if it is that.
 func (r *recording) add(c *Call, f func(backend.Raw) error) error {
-	n := &graph.Node{Op: c.Op, Uses: make([]graph.Use, 0, len(c.holds))}
-	n.Op.Operands, n.Op.Ptr, n.Op.List = [op.Slots]op.Desc{}, [op.Slots]uintptr{}, slices.Clone(c.List)
+	n := &graph.Node{Op: op.Unbound{Settings: c.Settings(), Args: c.Args, List: slices.Clone(c.List)}, Uses: make([]graph.Use, 0, len(c.holds))}
+	n.Op.Ptr = [op.Slots]uintptr{}
 	kernel := &Kernel{recording: r, queue: f}
 	for i, h := range c.holds {
 		rebound := h.slot < op.Slots && slices.ContainsFunc(c.holds[i+1:], func(later hold) bool { return later.slot == h.slot })

@@ -79,8 +79,7 @@ type Use struct {
 
 // Node is one operation.
 type Node struct {
-	// Op has no operands: they are in Uses.
-	Op   op.Op
+	Op   op.Unbound
 	Uses []Use
 	// Kernel is the recorder's handle on a caller's own work, if the node is that.
 	Kernel any

@@ -41,7 +41,7 @@ func shareMeans(g *Graph, o Options) {
 			pool.remove()
 		} else {
 			average := pool.clone()
-			average.Op.Key = op.Key{Kind: op.Reduce}
+			average.Op.Settings = op.Settings{Kind: op.Reduce}
 			average.Op.Scalars[0] = float64(means.Desc.Len()) / float64(shares.Desc.Len())
 			average.set(op.A, shares)
 			pool.become(average)
@@ -184,7 +184,7 @@ func asSecondLayer(kind op.Kind, conv *Node) *Node {
 	if len(steps) > op.MaxSteps {
 		return nil
 	}
-	n.Op.Key = op.Key{Kind: kind, Window: conv.Op.Window, Epilogue: op.NewEpilogue(conv.Output().Desc.DType, steps...)}
+	n.Op.Settings = op.Settings{Kind: kind, Window: conv.Op.Window, Epilogue: op.NewEpilogue(conv.Output().Desc.DType, steps...)}
 	n.set(op.SecondW, conv.Operand(op.W))
 	n.set(op.SecondBias, conv.Operand(op.Bias))
 	n.set(op.W, View{})

@@ -22,7 +22,7 @@ func (n *Node) Output() View { return n.Operand(n.Op.Kind.Output()) }
 
 // Key returns the operation's key, with its operands.
 func (n *Node) Key() op.Key {
-	k := n.Op.Key
+	k := n.Op.Key()
 	for _, u := range n.Uses {
 		if u.Slot < op.Slots {
 			k.Operands[u.Slot] = u.Desc

@@ -35,10 +35,10 @@ func (n *Node) overwrite(v *Value) bool {
 		return false
 	}
 	for _, flag := range [...]op.Flag{op.Accumulate, op.AccumulateDW, op.AccumulateDB} {
-		key := n.Op.Key
+		key := n.Op.Settings
 		key.Set(flag, false)
 		if key.Access(u.Slot) == op.Write {
-			n.Op.Key, u.Access = key, op.Write
+			n.Op.Settings, u.Access = key, op.Write
 			return true
 		}
 	}

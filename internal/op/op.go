@@ -157,11 +157,13 @@ func (k *Key) GradType() DType {
 func (k *Key) Has(f Flag) bool { return k.Flags&f != 0 }
 
 // Set turns a flag on or off.
-func (k *Key) Set(f Flag, on bool) {
-	k.Flags &^= f
+func (k *Key) Set(f Flag, on bool) { k.Flags = k.Flags.with(f, on) }
+
+func (flags Flag) with(f Flag, on bool) Flag {
 	if on {
-		k.Flags |= f
+		return flags | f
 	}
+	return flags &^ f
 }
 
 // Args are the values of one call.

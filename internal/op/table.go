@@ -150,13 +150,15 @@ func (k Kind) String() string {
 	return fmt.Sprintf("kind %d", uint8(k))
 }
 
-func (k *Key) signature() *signature {
-	switch row := k.Kind.row(); {
-	case k.Has(Gradient):
+func (k *Key) signature() *signature { return k.Kind.signature(k.Flags) }
+
+func (k Kind) signature(flags Flag) *signature {
+	switch row := k.row(); {
+	case flags&Gradient != 0:
 		return &row.gradient
-	case k.Has(Deferred):
+	case flags&Deferred != 0:
 		return &row.deferred
-	case k.Has(Training) && row.training[X].access != 0:
+	case flags&Training != 0 && row.training[X].access != 0:
 		return &row.training
 	default:
 		return &row.forward
@@ -164,15 +166,17 @@ func (k *Key) signature() *signature {
 }
 
 // Access returns what the operation does with a slot, if there is an operand in it.
-func (k *Key) Access(s Slot) Access {
+func (k *Key) Access(s Slot) Access { return k.Kind.access(k.Flags, s) }
+
+func (k Kind) access(flags Flag, s Slot) Access {
 	switch {
-	case k.Has(Check) && s == Index:
+	case flags&Check != 0 && s == Index:
 		return Write
-	case k.Has(Check), s >= Extra:
+	case flags&Check != 0, s >= Extra:
 		return Read
 	}
-	o := &k.signature()[s]
-	if k.Has(o.adds) {
+	o := &k.signature(flags)[s]
+	if flags&o.adds != 0 {
 		return Update
 	}
 	return o.access
@@ -212,8 +216,10 @@ func (k *Key) Reports() bool {
 }
 
 // TakesEpilogue reports whether an [Epilogue] may follow the operation.
-func (k *Key) TakesEpilogue() bool {
-	return k.Kind.row().epilogue && !k.Has(Accumulate|Training) && (k.Kind == Map || !k.Has(Gradient))
+func (k *Key) TakesEpilogue() bool { return k.Kind.takesEpilogue(k.Flags) }
+
+func (k Kind) takesEpilogue(flags Flag) bool {
+	return k.row().epilogue && flags&(Accumulate|Training) == 0 && (k == Map || flags&Gradient == 0)
 }
 
 // Verify compares a key with its row of the table. Operators refuse a caller's mistakes in their own words before this,

@@ -52,7 +52,7 @@ func identify(g *graph.Graph, outside []*core.Outside) identity {
 	}
 	numbers(len(g.Nodes), len(g.Results))
 	for _, n := range g.Nodes {
-		text = binary.AppendUvarint(binary.AppendUvarint(text, maphash.Comparable(keySeed, n.Op.Key)), n.Op.Seed)
+		text = binary.AppendUvarint(binary.AppendUvarint(text, maphash.Comparable(keySeed, n.Op.Settings)), n.Op.Seed)
 		for _, scalar := range n.Op.Scalars {
 			text = binary.AppendUvarint(text, math.Float64bits(scalar))
 		}

@@ -122,7 +122,7 @@ func (r *run) node(n *graph.Node) error {
 	}
 	c := core.Begin(r.scope, n.Op.Kind, n.Op.Title, n.Op.Name)
 	name, site := c.Name, c.Site
-	c.Op = n.Op
+	c.Op = op.Op{Key: n.Op.Key(), Args: n.Op.Args, List: n.Op.List}
 	c.Name = name
 	if c.Site == (op.Site{}) {
 		c.Site = site
