@@ -61,6 +61,10 @@ func TestAConvolutionStoresItsResultBeforeAndAfterAnActivation(t *testing.T) {
 			h := nn.Add(q, net.Wide.Conv.Forward(q, x), x)
 			return nn.Add(q, net.Wide.Conv.Forward(q, nn.Tanh(q, h)), h)
 		},
+		"contiguous+conv2d+tanh, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {
+			h := net.Wide.Conv.Forward(q, tensor.Contiguous(q, x.Slice(3, 1, 4), tensor.ChannelsLast))
+			return nn.Add(q, net.Wide.Conv.Forward(q, nn.Tanh(q, h)), h)
+		},
 		"conv2d, conv2d, tanh, conv2d+add": func(q cudnn.Queue, net halfNet, x T) T {
 			h := net.Wide.Conv.Forward(q, x)
 			other := net.Wide.Conv.Forward(q, h).Slice(0, 0, 1)

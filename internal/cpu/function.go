@@ -132,12 +132,12 @@ func bareConv(o *op.Op, s *scratch) (_ *op.Op, ok bool) {
 	if o.FinishesNorm() {
 		return finishNorm(o), true
 	}
-	if !o.HasPrologue() && !o.Operands[op.Own].Present() {
+	if !o.PreparesInput() && !o.Operands[op.Own].Present() {
 		return o, true
 	}
 	bare := *o
 	bare.Key, bare.Ptr[o.Kind.Output()] = o.WithoutPrologue(), o.Ptr[o.OwnOutput()]
-	if !o.HasPrologue() {
+	if !o.PreparesInput() {
 		return &bare, true
 	}
 	room, ok := take[uint64](s, bare.Operands[op.X].Bytes()/8+1)

@@ -56,6 +56,9 @@ func withEpilogue(r *rand.Rand, c fake.Conv, anyFunction bool) fake.Conv {
 		c.Prologue = new(op.Key)
 		c.Prologue.Operands[op.X] = op.Dense(out.DType, c.Layouts[op.X], c.X...)
 		programs.AddPrologue(r, c.Prologue)
+		if r.IntN(3) == 0 { // only the gaps
+			c.Prologue = &op.Key{Operands: [op.Slots]op.Desc{op.X: c.Prologue.Operands[op.X]}}
+		}
 	}
 	return c
 }
