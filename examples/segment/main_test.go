@@ -18,11 +18,12 @@ import (
 	"github.com/safednn/safednn/internal/testing/testdev"
 )
 
-// A network that finds both shapes but cannot tell them apart scores 0.67 at most.
+// A network that finds both shapes but cannot tell them apart scores 0.67 at most. With fewer steps the norms'
+// running statistics still lag, and the score is left to chance.
 func TestItTellsDiscsFromSquares(t *testing.T) {
 	var out strings.Builder
 	path := filepath.Join(t.TempDir(), "masks.png")
-	require.NoError(t, run(t.Context(), testdev.Name(), 70, path, &out))
+	require.NoError(t, run(t.Context(), testdev.Name(), cpuSteps, path, &out))
 	t.Log(out.String())
 	found := regexp.MustCompile(`Dice score .*: (\S+)`).FindStringSubmatch(out.String())
 	require.NotNil(t, found)

@@ -29,6 +29,13 @@ func listCase(kind op.Kind, dtype op.DType, flags op.Flag, state float64, scalar
 			f.set(op.State, func(int) float64 { return state })
 		}
 		for item := range slices.Chunk(f.regions[op.Slots:], 6) {
+			if item[0].Len() == 1 { // its tolerance is relative to that one result, so the terms must not cancel
+				for array, sign := range []float64{0: -1, 1: 1, 3: 1} {
+					if item[array].Present() && sign != 0 {
+						f.fill(item[array], func(int) float64 { return sign * (1 + f.rng.Float64()) })
+					}
+				}
+			}
 			if master := item[2]; master.Present() { // one that does not round to its weight is ignored
 				weights := f.read(item[0])
 				f.fill(master, func(i int) float64 { return weights[i] * (1 + 0x1p-12 + float64(i%5/4)) })
