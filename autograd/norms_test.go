@@ -3,6 +3,7 @@ package autograd_test
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -13,6 +14,7 @@ import (
 	"github.com/safednn/safednn/compile"
 	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
+	"github.com/safednn/safednn/internal/errs"
 	"github.com/safednn/safednn/internal/op"
 	"github.com/safednn/safednn/internal/testing/fake"
 	"github.com/safednn/safednn/internal/testing/testdev"
@@ -120,6 +122,45 @@ func openFake(t *testing.T, g *fake.GPU, opts ...cudnn.Option) cudnn.Queue {
 	d := must(g.OpenPublic("", append(opts, cudnn.CacheDir(""))...))
 	t.Cleanup(func() { assert.NoError(t, d.Close()) })
 	return must(d.NewStream()).Scope()
+}
+
+// A data gradient that finishes a norm writes over its own input, so after a failure no other plan can repeat it.
+func TestAFailedEngineNeverGivesAWrongGradient(t *testing.T) {
+	t.Parallel()
+	gradient := func(failing int32) ([]float64, error) {
+		var runs atomic.Int32
+		fail := func(o *op.Op) errs.Status {
+			if o.Kind == op.ConvData && o.Operands[op.Y].Shape[1] == 32 && runs.Add(1) == failing {
+				return errs.StatusExecutionFailed
+			}
+			return 0
+		}
+		q := openFake(t, fake.New(t, fake.Engine{Index: 1, Fail: fail}, fake.Engine{Index: 2}), cudnn.Tuning(cudnn.HeuristicsOnly))
+		net := newResidualNet(q)
+		f := must(compile.NewMany(q.Device(), "step", func(q cudnn.Queue, in []T) ([]T, error) {
+			tape := autograd.Train(q)
+			x := nn.ReLU(tape, net.Norms[4].Forward(tape, net.Convs[4].Forward(tape, net.Convs[3].Forward(tape, in[0]))))
+			loss, _ := nn.MSE(tape, net.Convs[5].Forward(tape, x), in[1])
+			return []T{loss}, tape.Backward(loss)
+		}))
+		defer func() { require.NoError(t, f.Close()) }()
+		images := func(channels int) T { return tensor.Randn(q, tensor.Float16, 1, 4, 7, 7, channels).Permute(0, 3, 1, 2) }
+		if _, err := f.CallMany(q, images(32), images(8)); err != nil {
+			return nil, err
+		}
+		return values(t, q, net.Convs[3].Weight.Grad()), nil
+	}
+	want, refusals := must(gradient(0)), 0
+	for failing := range int32(4) {
+		got, err := gradient(1 + failing)
+		if err != nil {
+			require.ErrorIs(t, err, errs.StatusExecutionFailed)
+			refusals++
+			continue
+		}
+		assert.Equal(t, want, got, "with run %d failing", 1+failing)
+	}
+	assert.Positive(t, refusals)
 }
 
 func TestEveryPlanOfAConvolutionGivesItsSums(t *testing.T) {

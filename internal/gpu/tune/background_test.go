@@ -118,6 +118,24 @@ func TestBackgroundTuningCostsNoCallerItsMemory(t *testing.T) {
 	r.requireRight(b)
 }
 
+func TestACallerShortOfMemoryWaitsForNoBuild(t *testing.T) {
+	r, g := gated(t)
+	r.Special, r.Engines[1].Compiled = slow, true // so the engine at the gate is built after others have been timed
+	b := small.Bind(r)
+	for range 20 {
+		r.requireRight(b)
+	}
+	eventually(t, func() bool { return g.waiting.Load() > 0 })
+	r.Leave(16 << 20)
+	var refused atomic.Bool
+	go func() { refused.Store(tensor.Empty(r, tensor.Uint8, tensor.ChannelsFirst, 64<<20).Err() != nil) }()
+	eventually(t, refused.Load)
+	g.open()
+	eventually(t, func() bool { return r.stats().Tuned == 1 })
+	r.requireRight(b)
+	assert.Contains(t, r.plan().Name, "engine 2")
+}
+
 func TestACapturesShapesArePlannedTogether(t *testing.T) {
 	r, g := gated(t)
 	shapes := []fake.Conv{small, sized(1), sized(2), small}

@@ -146,9 +146,9 @@ func (p *Planner) attempt(q *queue.Queue, o *op.Op, w backend.Workspace, e *entr
 	if ended := o.Context().Err(); err == nil || p.device.Err() != nil || ended != nil && errors.Is(err, ended) {
 		return nil, err
 	}
-	// A failed run may have added to the output, and could not be repeated. The checker rejects such a call unrun.
+	// A failed run may have changed what it reads, and could not be repeated. The checker rejects such a call unrun.
 	// Nor may another plan hide mixed releases.
-	if !o.Kind.IsConv() || o.Has(op.Accumulate|op.InPlace) && !errors.Is(err, errs.ErrWrongResult) || mixesReleases(err) {
+	if !o.Kind.IsConv() || verify.Overwrites(o) && !errors.Is(err, errs.ErrWrongResult) || mixesReleases(err) {
 		p.forget(&o.Key, e)
 		return nil, err
 	}

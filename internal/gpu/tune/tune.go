@@ -76,15 +76,28 @@ func (s *search) timeAll() (results []*timed) {
 	if s.shortlisted {
 		results = s.timeEach(untimed, nil)
 		s.timeFinalists(results)
-		if settles(results) {
+		if settles(results) || s.stopped() {
 			return results
 		}
-		s.pauser.Resume()
+		s.stepAway()
 		untimed = s.build(s.allEngines)
+		if s.makeTrial() != nil {
+			return nil // none could be checked
+		}
 	}
 	results = s.timeEach(append(s.buildPieces(), untimed...), results)
 	s.timeFinalists(results)
 	return results
+}
+
+// stepAway gives back all that a caller could wait for. A piece's search leaves that to the whole's, whose trial is in use.
+func (s *search) stepAway() {
+	s.pauser.Resume()
+	if s.depth == 0 {
+		s.trial.Free()
+		s.trial = nil
+		s.end()
+	}
 }
 
 // buildPieces returns the split, if a promising engine lacked room.
