@@ -21,17 +21,26 @@ var layers = []layer{
 		"dtype": "float32", "layout": "channels_first", "backward": true, "omit": ["dx"]`},
 	{[]string{"mma kernel"}, `"input": [1, 256, 7, 7], "weight": [64, 256, 3, 3], "padding": 1`},
 	{[]string{"pointwise kernel"}, `"input": [2, 64, 56, 56], "weight": [64, 64, 1, 1], "backward": true, "omit": ["y", "dweight"]`},
-	{[]string{"gemm kernel"}, `"input": [2, 96, 14, 14], "weight": [128, 96, 1, 1], "epilogue": [{"fn": "gelu", "in": ["result"]}]`},
+	{[]string{"gemm kernel"}, `"input": [2, 96, 28, 28], "weight": [128, 96, 1, 1], "epilogue": [{"fn": "gelu", "in": ["result"]}]`},
 	{[]string{"depthwise kernel"}, `"input": [2, 96, 28, 28], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96`},
 	{[]string{"depthwise weight kernel"}, `"input": [2, 32, 20, 28], "weight": [32, 1, 7, 7], "padding": 3, "groups": 32,
 		"backward": true, "omit": ["y", "dx"]`},
 	{[]string{"stem kernel"}, `"input": [1, 3, 64, 64], "weight": [64, 3, 7, 7], "padding": 3, "stride": 2`},
 	{[]string{"stem packed kernel", "stem weight kernel"}, `"input": [8, 3, 224, 224], "weight": [16, 3, 3, 3], "padding": 1, "stride": 2,
 		"backward": true, "omit": ["dx"]`},
-	{[]string{"tf32 weight kernel"}, `"input": [2, 64, 16, 16], "weight": [64, 64, 3, 3], "padding": 1,
+	{[]string{"tf32 weight kernel", "tf32 hopper kernel"}, `"input": [2, 64, 16, 16], "weight": [64, 64, 3, 3], "padding": 1,
 		"dtype": "float32", "backward": true, "omit": ["y", "dx"]`},
+	{[]string{"hopper kernel"}, `"input": [2, 64, 56, 56], "weight": [64, 64, 3, 3], "padding": 1, "backward": true, "omit": ["dweight"]`},
+	{[]string{"sweep kernel", "sweep hopper kernel", "sweep weight kernel"}, `"input": [1, 16, 12, 56, 56], "weight": [16, 16, 3, 3, 3],
+		"padding": 1, "backward": true, "omit": ["dx"]`},
+	{[]string{"taps kernel", "taps weight kernel"}, `"input": [1, 1, 12, 56, 56], "weight": [16, 1, 3, 3, 3], "padding": 1,
+		"backward": true, "omit": ["dx"]`},
+	{[]string{"spread kernel"}, `"input": [2, 16, 24, 24], "weight": [32, 16, 2, 2], "stride": 2, "backward": true, "omit": ["y", "dweight"]`},
 	{nil, `"op": "batchnorm", "input": [16, 16, 56, 56], "training": true, "backward": true, "residual": true, "relu": true`},
 }
+
+// needsHopper reports whether only sm_90 is offered a family of kernels.
+func needsHopper(family string) bool { return strings.Contains(family, "hopper") }
 
 // draw returns the layer with a random half type and bias. A forward pass alone may also get a ReLU or an epilogue.
 func (l layer) draw(d catalog.Dice) *casefile.Case {

@@ -57,8 +57,9 @@ func newSchedule(seed uint64) *schedule {
 			s.opening = append(s.opening, operator(o, draw+1, eager))
 		}
 	}
+	const foldsInFloat16 = 6 // a seed whose program does, and so scans its folded weights
 	s.opening = append(s.opening, tunedPlans(fullCase(d, casefile.Conv, "float16", "channels_last"), captured),
-		operator(catalog.InferenceProgram, r.Uint64(), compiled), operator(catalog.TrainingProgram, r.Uint64(), compiled),
+		operator(catalog.InferenceProgram, foldsInFloat16, compiled), operator(catalog.TrainingProgram, r.Uint64(), compiled),
 		operator(catalog.MobileProgram, r.Uint64(), compiled), operator(catalog.FeedForwardProgram, r.Uint64(), compiled))
 	r.Shuffle(len(s.opening), func(i, j int) { s.opening[i], s.opening[j] = s.opening[j], s.opening[i] })
 	return s

@@ -63,7 +63,7 @@ func spiedOn(open replay.Opener, see func(*op.Op) bool) replay.Opener {
 }
 
 func TestTheOpeningReachesItsGoalsAndEveryKindOfOperation(t *testing.T) {
-	require.Len(t, newSchedule(1).opening, 47, "as docs/replay.md says")
+	require.Len(t, newSchedule(1).opening, 51, "as docs/replay.md says")
 	var kinds sync.Map
 	g := fake.New(t, fake.Engine{Index: 1, Micros: 5})
 	r := runnerOf(t, g)
@@ -108,20 +108,24 @@ func TestTheLayersAreOfferedEveryKernelThatNeedsTuning(t *testing.T) {
 					offered = append(offered, family(v.Name))
 				}
 			}
-			assert.Subset(t, offered, append([]string{}, l.kernels...), "%+v", info)
+			wanted := slices.DeleteFunc(append([]string{}, l.kernels...), func(name string) bool { return needsHopper(name) && info.Capability != 90 })
+			assert.Subset(t, offered, wanted, "%+v", info)
 		}
 	}
 
 	files, err := filepath.Glob("../gpu/kernels/conv/conv_*.cu")
 	require.NoError(t, err)
 	require.NotEmpty(t, files)
-	general := []string{"channelwise kernel", "check kernel", "slices kernel", "expand kernel", "excite kernel"}
+	covered := []string{"direct kernel", "image kernel", "channelwise kernel", "check kernel", "slices kernel", "expand kernel", "excite kernel"}
+	for _, l := range layers {
+		covered = append(covered, l.kernels...)
+	}
 	for _, file := range files {
 		if filepath.Base(file) == "conv_normed.cu" { // no case file can ask for it
 			continue
 		}
 		name := strings.NewReplacer("conv_", "", "_", " ", ".cu", " kernel").Replace(filepath.Base(file))
-		assert.Contains(t, slices.Concat(goalsOn("cuda:0")[kernels], general), name, "it needs a layer")
+		assert.Contains(t, covered, name, "it needs a layer")
 	}
 }
 

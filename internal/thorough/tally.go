@@ -4,6 +4,7 @@ import (
 	"errors"
 	"maps"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -52,6 +53,7 @@ func goalsOn(device string) map[string][]string {
 	for _, l := range layers {
 		all[kernels] = append(all[kernels], l.kernels...)
 	}
+	all[kernels] = slices.DeleteFunc(all[kernels], needsHopper) // another card has missed nothing
 	return all
 }
 
