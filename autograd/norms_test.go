@@ -109,6 +109,36 @@ func TestCompiledNormsGiveTheEagerStep(t *testing.T) {
 	})
 }
 
+// A constant channel has no deviation at all, so its norm is exactly the bias, whichever reader computes that.
+func TestCompiledNormsSurviveALargeMean(t *testing.T) {
+	t.Parallel()
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		q := s.Scope()
+		net := newResidualNet(q)
+		first, second, narrowing := net.Norms[1], net.Norms[2], net.Convs[3]
+		x := tensor.Empty(q, tensor.Float16, tensor.ChannelsLast, 2, 32, 8, 8)
+		require.NoError(t, tensor.Fill(q, x, 30000))
+		for name, forward := range map[string]func(cudnn.Queue, T) T{
+			"a pooling": func(q cudnn.Queue, x T) T { return nn.MaxPool(q, first.Forward(q, x), nn.Window{Kernel: []int{2}}) },
+			"a norm":    func(q cudnn.Queue, x T) T { return nn.Add(q, first.Forward(q, x), second.Forward(q, x)) },
+			"a convolution": func(q cudnn.Queue, x T) T {
+				return narrowing.Forward(q, nn.Add(q, first.Forward(q, x), second.Forward(q, x)))
+			},
+		} {
+			step := func(q cudnn.Queue, x T) T {
+				tape := autograd.Train(q)
+				y := forward(tape, x)
+				loss, _ := nn.MSE(tape, y, tensor.New(q, y.DType(), y.Shape()...))
+				require.NoError(t, tape.Backward(loss))
+				return y
+			}
+			f := must(compile.New(q.Device(), name, step))
+			requireClose(t, values(t, q, step(q, x)), values(t, q, f.Call(q, x)), 0.003, name)
+			require.NoError(t, f.Close())
+		}
+	})
+}
+
 func TestCompiledNormsCanBeProfiled(t *testing.T) {
 	t.Parallel()
 	q := testdev.Open(t, "cpu").Scope()

@@ -56,14 +56,14 @@ func (s scaling) apply(x float64, channel int) float64 {
 	if !s.scale.present() {
 		return x
 	}
-	return float64(float32(x*s.scale.get(channel) + s.shift.get(channel)))
+	return float64(float32(float64(float32(x-s.shift.get(2*channel)))*s.scale.get(channel) + s.shift.get(2*channel+1)))
 }
 
 // put stores the line with a slope that passes through a point.
 func (s scaling) put(i int, slope, x, y float64) {
-	slope = float64(float32(slope))
 	s.scale.put(i, slope, false)
-	s.shift.put(i, y-x*slope, false)
+	s.shift.put(2*i, x, false)
+	s.shift.put(2*i+1, y, false)
 }
 
 // deferGradient stores the two lines whose sum is DX.

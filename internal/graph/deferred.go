@@ -32,7 +32,7 @@ func (g *Graph) deferNorm(norm *Node) {
 	reader.Op.Set(op.Rectified, norm.Op.Fn == op.ReLU)
 	reader.set(slot, x)
 	for _, s := range []op.Slot{op.Scale, op.Shift} {
-		vector := rows(newCoefficients(x.Desc.Shape[1]), 1, 1) // the first is left for the reader, should that be deferred too
+		vector := rows(newCoefficients(s, x.Desc.Shape[1]), 1, 1) // the first is left for the reader, should that be deferred too
 		writer.set(s, vector)
 		reader.set(s, vector)
 	}
@@ -40,7 +40,10 @@ func (g *Graph) deferNorm(norm *Node) {
 }
 
 // newCoefficients returns room for two rows of a deferred norm's Scale or Shift.
-func newCoefficients(channels int) *Value {
+func newCoefficients(s op.Slot, channels int) *Value {
+	if s == op.Shift { // a centre and an offset
+		channels *= 2
+	}
 	return NewValue(Temporary, op.Dense(op.Float32, op.ChannelsFirst, 2, channels))
 }
 
@@ -79,7 +82,7 @@ func (g *Graph) finishInConvolution(norm *Node) {
 	reader.set(op.Finished, finished)
 	reader.set(op.FinishedSigns, norm.Operand(op.Signs))
 	for _, s := range []op.Slot{op.Scale, op.Shift} {
-		coefficients, written, read := newCoefficients(in.Desc.Shape[1]), 1, 1
+		coefficients, written, read := newCoefficients(s, in.Desc.Shape[1]), 1, 1
 		if shortcut := norm.Operand(s); shortcut.Value != nil {
 			coefficients, read = shortcut.Value, 2
 		} else if backward {

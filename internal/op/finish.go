@@ -3,10 +3,10 @@ package op
 // FinishesNorm reports whether a convolution with no stride, forward or transposed, first takes the last step of a [Deferred] batch norm
 // in either direction, and so need not read that result from memory. It stores
 //
-//	Finished = in*Scale[0] + Shift[0] + Term*Scale[1] + Shift[1]
+//	Finished = (in - centre[0])*Scale[0] + offset[0] + (Term - centre[1])*Scale[1] + offset[1]
 //
 // or with Rectified its ReLU, and then convolves Finished in place of its input. The three tensors are alike, and
-// [Desc.HasHalfVectors]. Scale and Shift are dense float32 [2 C], or [1 C] if Term is added as it is.
+// [Desc.HasHalfVectors]. Scale and Shift are dense float32 [2 C] and [2 2C], with one row if Term is added as it is.
 // FinishedSigns, which is optional, gets the Signs of Finished. Finished may be the same view as the input.
 func (k *Key) FinishesNorm() bool { return k.Operands[Finished].Present() }
 
@@ -34,6 +34,6 @@ func (k *Key) finishFits() bool {
 	in := &k.Operands[k.Kind.Input()]
 	like := func(d *Desc) bool { return d.HasHalfVectors() && d.DType == in.DType && d.SameShape(in) }
 	rows := Dense(Float32, ChannelsFirst, min(max(scale.Shape[0], 1), 2), in.Shape[1])
-	return like(in) && like(term) && like(&k.Operands[Finished]) && *scale == rows && k.Operands[Shift] == rows &&
+	return like(in) && like(term) && like(&k.Operands[Finished]) && *scale == rows && k.Operands[Shift] == Dense(Float32, ChannelsFirst, rows.Shape[0], 2*in.Shape[1]) &&
 		(!signs.Present() || 8*signs.Bytes() == in.Len() && signs.Align == MaxAlign) && !k.Epilogue.Present() && k.Stride == Unit.Stride
 }

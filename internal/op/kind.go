@@ -65,7 +65,8 @@ const (
 	// if each of its large operands [Desc.HasHalfVectors].
 	//
 	// In training a convolution may supply Sums: see [Key.HasSums]. With Deferred there is no Y, Residual or ReLU. It
-	// writes Scale and Shift instead, dense float32 [C], so that X*Scale + Shift is the result. A Pool can read those with
+	// writes Scale and Shift instead, dense float32 [C] and [2C]. Shift has a centre and an offset for each channel, and
+	// (X - centre)*Scale + offset is the result, which a large mean then costs no accuracy. A Pool can read those with
 	// X, and a norm in training with its Residual. That tensor [Desc.HasHalfVectors]. In a backward pass
 	// they take the place of DX, and have a row for DY and one for X. A convolution can read either: see [Key.FinishesNorm].
 	BatchNorm
@@ -88,7 +89,7 @@ const (
 	//
 	// A Max that [Key.HasSmallWindows] may write Index, uint8 of Y's shape: which tap of its window, in row-major order,
 	// each maximum is. The gradient then reads that in place of X. With Index it may also have a deferred norm's Scale and
-	// Shift, and then pools X*Scale + Shift, with Rectified its ReLU, rounded to X's dtype.
+	// Shift, and then pools that result, with Rectified its ReLU, rounded to X's dtype.
 	Pool
 
 	// Resample computes Y from X (as in Pool) with one of the resampling Fns. Nearest and Linear are PyTorch's

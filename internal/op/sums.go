@@ -45,5 +45,6 @@ func (k *Key) scalingFits(d *Desc, rows int) bool {
 	if !scale.Present() {
 		return !shift.Present() && !k.Has(Rectified)
 	}
-	return d.HasHalfVectors() && scale.DType == Float32 && scale.Align == MaxAlign && scale.Len() == rows*d.Shape[1] && *shift == *scale
+	holds := func(v *Desc, n int) bool { return v.DType == Float32 && v.Align == MaxAlign && v.Len() == n*d.Shape[1] }
+	return d.HasHalfVectors() && holds(scale, rows) && holds(shift, 2*rows)
 }

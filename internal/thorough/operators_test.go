@@ -56,6 +56,11 @@ func roundsOtherwise(t *testing.T) *fake.GPU {
 					value[0] ^= 1
 				}
 			})
+			if o.Kind.IsConv() && o.HasSums() && !o.Has(op.Check|op.OnlyNorm) { // those are of the output as it is stored
+				sums := *o
+				sums.Set(op.OnlySums, true)
+				fake.Execute(&sums)
+			}
 		}
 	}
 	g := fake.New(t, fake.Engine{Index: 1, Micros: 5, Run: run})

@@ -141,7 +141,7 @@ func TestHopperSums(t *testing.T) {
 func finishing(k op.Key, rows int) op.Key {
 	in := k.Operands[k.Kind.Input()]
 	k.Operands[op.Term], k.Operands[op.Finished] = in, in
-	k.Operands[op.Scale], k.Operands[op.Shift] = nchw(op.Float32, rows, in.Shape[1]), nchw(op.Float32, rows, in.Shape[1])
+	k.Operands[op.Scale], k.Operands[op.Shift] = nchw(op.Float32, rows, in.Shape[1]), nchw(op.Float32, rows, 2*in.Shape[1])
 	if k.Kind == op.ConvForward {
 		k.Operands[op.FinishedSigns] = nchw(op.Uint8, in.Len()/8)
 		k.Set(op.Rectified, true)
@@ -270,8 +270,8 @@ func summedPasses(x op.Desc) (forward, backward op.Key, prepare func(*fixture)) 
 }
 
 func withScaling(k op.Key) op.Key {
-	vector := nchw(op.Float32, k.Operands[op.X].Shape[1])
-	k.Operands[op.Scale], k.Operands[op.Shift] = vector, vector
+	channels := k.Operands[op.X].Shape[1]
+	k.Operands[op.Scale], k.Operands[op.Shift] = nchw(op.Float32, channels), nchw(op.Float32, 2*channels)
 	return k
 }
 
@@ -287,7 +287,7 @@ func TestNormBesideItsNeighbours(t *testing.T) {
 		both.Operands[op.Sums] = forward.Operands[op.Sums]
 		slopes := backward
 		slopes.Set(op.Deferred, true)
-		slopes.Operands[op.DX], slopes.Operands[op.Scale], slopes.Operands[op.Shift] = op.Desc{}, nchw(op.Float32, 2, shape[1]), nchw(op.Float32, 2, shape[1])
+		slopes.Operands[op.DX], slopes.Operands[op.Scale], slopes.Operands[op.Shift] = op.Desc{}, nchw(op.Float32, 2, shape[1]), nchw(op.Float32, 2, 2*shape[1])
 		for name, k := range map[string]op.Key{"deferred gradient": slopes.WithoutSums(), "deferred gradient with sums": slopes, "forward": forward, "backward": backward, "deferred": deferred, "deferred with sums": both,
 			"scaled": withScaling(forward.WithoutSums()), "scaled with sums": withScaling(forward)} {
 			require.Nil(t, k.Verify())

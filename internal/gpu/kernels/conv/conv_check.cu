@@ -45,7 +45,7 @@ struct Params {
     double want = 0, size = 0;
     for (int64 row = 0, i = c; row < 2; row++, i += in.size[1]) {
       const double value = widen(row ? norm.term[at] : in.data[at]);
-      const double product = row < norm_rows ? value * norm.scale[i] : value, offset = row < norm_rows ? norm.shift[i] : 0;
+      const double product = row < norm_rows ? (value - norm.shift[2 * i]) * norm.scale[i] : value, offset = row < norm_rows ? norm.shift[2 * i + 1] : 0;
       want += product + offset, size += fabs(product) + fabs(offset);
     }
     const double got = widen(norm.result[at]), error = fabs(got - (rectified && want < 0 ? 0 : want));

@@ -20,7 +20,7 @@ union Tray {
 
 struct Shared {
   Chunk weights[STEPS][SPANS * TILE_N][32];  // as the lanes take them
-  alignas(16) float scale[In::c], term_scale[In::c], shift[In::c];
+  alignas(16) float centre[In::c], scale[In::c], term_centre[In::c], term_scale[In::c], offset[In::c];
   Tray trays[WARPS];
   Chunk factors[GATED ? WARPS * ACCESSES * 32 : 1];  // of the warps' tiles, as the lanes store their results
 };
@@ -49,8 +49,9 @@ DEVICE void load_weights(const Params& p, Shared& s) {
     lanes[0] = reinterpret<Chunk>(terms[0]), lanes[4] = reinterpret<Chunk>(terms[1]);
   }
   for (uint32 c = threadIdx.x; c < In::c; c += THREADS) {
-    const float *scale = p.norm.scale + c, *shift = p.norm.shift + c;
-    s.scale[c] = scale[0], s.term_scale[c] = TERM_SCALED ? scale[In::c] : 1, s.shift[c] = TERM_SCALED ? shift[0] + shift[In::c] : shift[0];
+    const float *scale = p.norm.scale + c, *shift = p.norm.shift + 2 * c;
+    s.centre[c] = shift[0], s.scale[c] = scale[0], s.offset[c] = TERM_SCALED ? shift[1] + shift[2 * In::c + 1] : shift[1];
+    if (TERM_SCALED) s.term_centre[c] = shift[2 * In::c], s.term_scale[c] = scale[In::c];
   }
 }
 
@@ -66,7 +67,8 @@ DEVICE void prefetch(const Params& p, uint32 tile, uint32 step) {
 // finish_norm returns eight channels of Finished, from c on.
 DEVICE Chunk finish_norm(const Shared& s, const Chunk& in, const Chunk& term, uint32 c, uint8& signs) {
   const auto coefficients = [&](const float* all) { return *(const Pack<float, 8>*)(all + c); };
-  const Pack<float, 8> scale = coefficients(s.scale), term_scale = coefficients(s.term_scale), shift = coefficients(s.shift);
+  const Pack<float, 8> centre = coefficients(s.centre), scale = coefficients(s.scale), offset = coefficients(s.offset);
+  const Pack<float, 8> term_centre = coefficients(s.term_centre), term_scale = coefficients(s.term_scale);
   Chunk results;
   uint32 positive = 0;
 #pragma unroll
@@ -74,8 +76,8 @@ DEVICE Chunk finish_norm(const Shared& s, const Chunk& in, const Chunk& term, ui
     Pack<T, 2> pair;
 #pragma unroll
     for (int j = 2 * i; j < 2 * i + 2; j++) {
-      const float scaled = fma(half_of<T>(in.v[i], j % 2), scale.v[j], shift.v[j]), other = half_of<T>(term.v[i], j % 2);
-      pair.v[j % 2] = narrow<T>(TERM_SCALED ? fma(other, term_scale.v[j], scaled) : other + scaled);
+      const float scaled = fma(half_of<T>(in.v[i], j % 2) - centre.v[j], scale.v[j], offset.v[j]), other = half_of<T>(term.v[i], j % 2);
+      pair.v[j % 2] = narrow<T>(TERM_SCALED ? fma(other - term_centre.v[j], term_scale.v[j], scaled) : other + scaled);
     }
     const uint32 word = reinterpret<uint32>(pair);
     results.v[i] = !RECTIFIES ? word : IsBFloat<T>::value ? max_bfloat_pair(word, 0) : max_half_pair(word, 0);

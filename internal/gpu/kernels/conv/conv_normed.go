@@ -19,7 +19,7 @@ func (c *Fixed) Normed() []jit.Variant {
 	}
 	const warps = 8 // more of them, with fewer registers each, keep memory less busy
 	gated := k.Operands[op.Factor].Present()
-	shared := 2*channels*filters + 3*4*channels + warps*16*max(channels/8, 2*filters+16) + max(jit.Bit(gated)*warps*16*2*filters, 16)
+	shared := 2*channels*filters + 5*4*channels + warps*16*max(channels/8, 2*filters+16) + max(jit.Bit(gated)*warps*16*2*filters, 16)
 	if shared > c.Info.SharedMemory {
 		return nil
 	}

@@ -32,7 +32,8 @@ struct Params {
   int64* seen;  // the count of batches, State
   uint8* signs;
   Real *mean, *invstd;
-  Real *scale, *shift;
+  Real* scale;
+  Pack<Real, 2>* shift;  // a centre and an offset
   double* sums;
   Pair* partials;  // [batches][channels][shares]
   Pair* slopes;    // for each statistic, the means of weight * DY and of that times the normalized X

@@ -37,6 +37,8 @@ struct Params {
   double epsilon, roundoff;  // the roundoff is the accumulator's
   uint64 seed;
   int64 stage;
+
+  DEVICE double scaled(double value, int64 i) const { return (value - shift[2 * i]) * scale[i] + shift[2 * i + 1]; }
 };
 
 // Behind each gradient are its sum, the sum of its terms' sizes, and the same for the terms whose mask is in doubt.
@@ -146,7 +148,7 @@ extern "C" __global__ void safednn_norm_check(Params p) {
       output = deferred ? p.dy : p.dx, value = {value.want * channel.weight * invstd, value.error * fabs(channel.weight) * invstd};
     } else {
       double residual = p.residual.data ? p.residual.at(n, c, s) : 0;
-      if (p.residual.data && p.scale) residual = residual * p.scale[c] + p.shift[c];
+      if (p.residual.data && p.scale) residual = p.scaled(residual, c);
       double y = z * channel.weight + channel.bias + residual;
       output = deferred ? p.x : p.y, value = {p.relu ? relu(y) : y, z_error * fabs(channel.weight) + unit * (fabs(channel.bias) + fabs(residual))};
     }
@@ -158,8 +160,8 @@ extern "C" __global__ void safednn_norm_check(Params p) {
     double step = output.roundoff == 0x1p-11 ? 0x1p-24 : sizeof(T) == 8 ? 0x1p-1022 : 0x1p-126;
     double scale = fabs(value.want) + (value.error + step) / (8 * output.roundoff + 64 * p.roundoff);
     sample = {(double)position, output.at(n, c, s), value.want, scale};
-    if (deferred && threadIdx.x >= 2) sample.got = sample.got * p.scale[c] + p.shift[c];
-    if (deferred && threadIdx.x >= 2 && p.gradient) sample.got += p.x.at(n, c, s) * p.scale[p.channels + c] + p.shift[p.channels + c];
+    if (deferred && threadIdx.x >= 2) sample.got = p.scaled(sample.got, c);
+    if (deferred && threadIdx.x >= 2 && p.gradient) sample.got += p.scaled(p.x.at(n, c, s), p.channels + c);
     if (p.signs && !p.gradient && threadIdx.x >= 2 && channel.sign(n, s) != (sample.got > 0)) sample.got = __longlong_as_double(-1);
   }
   p.samples[group * SAMPLES + threadIdx.x] = sample;

@@ -12,13 +12,17 @@ struct Forward : Params {
 // op.Key.FinishesNorm. SOURCE is one of them.
 enum Source { FROM_STATISTICS, FROM_SUMS, FROM_SCALE };
 
-struct alignas(2 * sizeof(Real)) Scaling {
-  Real scale, shift;
+// deferred returns the coefficients that a deferred norm has left for a channel.
+DEVICE Affine deferred(const Params& p, int64 i) { return {p.shift[i].v[0], 0, p.scale[i], p.shift[i].v[1]}; }
+
+// Scaling is those of the residual.
+struct Scaling {
+  Affine affine;
 };
 
 DEVICE Affine affine_of(const Params& p, const Walk<false>& walk) {
   if (SOURCE == FROM_STATISTICS) return Affine::of(p, walk.channel, walk.statistic);
-  if (SOURCE == FROM_SCALE) return {0, 0, p.scale[walk.channel], p.shift[walk.channel]};
+  if (SOURCE == FROM_SCALE) return deferred(p, walk.channel);
   const Statistic batch = Statistic::about(p, 0, given_sums(p, walk.channel));
   const Affine affine = Affine::with(p, walk.channel, batch.mean, batch.invstd(p));
   if (walk.chief) History(p, walk.channel).save(p, walk.channel, batch);
@@ -31,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_for
   Affine affine[LANES];
   Scaling scaling[LANES];
   const int64 own = walk.channel + (SOURCE == FROM_SCALE ? p.channels : 0);
-  const Scaling owned = SCALED && walk.owner ? Scaling{p.scale[own], p.shift[own]} : Scaling{};
+  const Scaling owned = SCALED && walk.owner ? Scaling{deferred(p, own)} : Scaling{};
   walk.share(walk.owner ? affine_of(p, walk) : Affine{}, affine);
   if (SCALED) walk.share(owned, scaling);
   while (walk.rows > 0) {
@@ -46,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) safednn_norm_for
         [&](int slot, int64 at) {
           const auto stored = rounded([&](int i) {
             Real y = affine[i % LANES](x[slot][i]);
-            if (RESIDUAL) y += SCALED ? fma(residual[slot][i], scaling[i % LANES].scale, scaling[i % LANES].shift) : residual[slot][i];
+            if (RESIDUAL) y += SCALED ? scaling[i % LANES].affine(residual[slot][i]) : residual[slot][i];
             return RELU ? relu(y) : y;
           });
           store_pack((Pack<T, VECTOR>*)address(p, p.y, at), p.epilogue.apply(inputs[slot], stored));

@@ -21,8 +21,8 @@ extern "C" __global__ void safednn_norm_slopes(Params p) {
       gradients.save(p, job, sums);
       if (!p.deferred) continue;
       const Correction line = Correction::of(invstd, slopes);
-      p.scale[job] = weight * invstd, p.shift[job] = 0;
-      p.scale[p.channels + job] = line.slope, p.shift[p.channels + job] = line.offset - mean * line.slope;
+      p.scale[job] = weight * invstd, p.shift[job] = {};
+      p.scale[p.channels + job] = line.slope, p.shift[p.channels + job] = {{(Real)mean, line.offset}};
     } else {
       int64 s = job - p.channels, first = s * p.group;
       Pair sums = total(p.group * p.shares, [&](int64 i) {

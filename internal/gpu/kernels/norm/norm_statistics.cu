@@ -15,7 +15,7 @@ extern "C" __global__ void safednn_norm_statistics(Params p) {
     const Statistic batch = Statistic::about(p, widen(start), sums);
     history.save(p, s, batch);
     const Real scale = batch.invstd(p) * weight;
-    if (p.deferred) p.scale[s] = scale, p.shift[s] = bias - batch.mean * scale;
+    if (p.deferred) p.scale[s] = scale, p.shift[s] = {{(Real)batch.mean, bias}};
   }
 }
 

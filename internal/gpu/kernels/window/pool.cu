@@ -71,8 +71,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p
   if (thread_index() >= p.points.count) return;
   const Point o = p.points[thread_index()];
   const Windows in(p, o);
-  Pack<float, V> scale, shift;
-  if (SCALED) scale = load_pack((const Pack<float, V>*)(p.scale + o.channel)), shift = load_pack((const Pack<float, V>*)(p.shift + o.channel));
+  Pack<float, V> scale, shift[2];  // the latter has a centre and an offset for each channel
+  if (SCALED) scale = load_pack((const Pack<float, V>*)(p.scale + o.channel));
+#pragma unroll
+  for (int i = 0; SCALED && i < 2; i++) shift[i] = load_pack((const Pack<float, V>*)(p.shift + 2 * o.channel) + i);
   Number best[V] = {};
   Index found[V];
 #pragma unroll
@@ -81,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) safednn_pool_mark(Params p
     Pack<T, V> values = p.from.load(o, in.d[d], in.h[h], in.w[w]);
 #pragma unroll
     for (int j = 0; SCALED && j < V; j++) {
-      const Number scaled = widen(values.v[j]) * scale.v[j] + shift.v[j];
+      const Number scaled = (widen(values.v[j]) - shift[2 * j / V].v[2 * j % V]) * scale.v[j] + shift[(2 * j + 1) / V].v[(2 * j + 1) % V];
       values.v[j] = narrow<T>(RECTIFIED ? relu(scaled) : scaled);
     }
 #pragma unroll
