@@ -1,13 +1,16 @@
 package compile_test
 
 import (
+	"errors"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/compile"
+	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/testing/testdev"
 	"github.com/safednn/safednn/nn"
@@ -117,6 +120,23 @@ func TestALargeProductInABatchOfOneTakesAnEpilogue(t *testing.T) {
 			want, _ := nn.MatMulBackward(s, dy, x, twice)
 			got, _ := nn.MatMulBackward(s, dy, x, b)
 			requireClose(t, s, want, got, "the gradient")
+		}
+	})
+}
+
+// docs/compile.md gives this bound.
+func TestAPrologueOfAConstantChannelKeepsItsBound(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		const bias, scale = 0.3, 316.3 // the latter is that of no variance
+		norm := must(batchnorm.New2d(s, 8, batchnorm.DType(tensor.Float16)))
+		mean := must(conv.NewConv2d(s, 8, 8, 1, conv.DType(tensor.Float16), conv.Bias(false)))
+		require.NoError(t, errors.Join(tensor.Fill(s, norm.Bias.Value(), bias), tensor.Fill(s, norm.RunningVar.Value(), 0),
+			tensor.Fill(s, mean.Weight.Value(), 0.125)))
+		f := must(compile.New(s.Device(), "f", func(q cudnn.Queue, x T) T { return mean.Forward(q, norm.Forward(q, x)) }))
+		x := tensor.Empty(s, tensor.Float16, tensor.ChannelsLast, 2, 8, 4, 4)
+		for _, level := range []float64{1, 10, 100, 1000, 30000} {
+			require.NoError(t, errors.Join(tensor.Fill(s, x, level), tensor.Fill(s, norm.RunningMean.Value(), level)))
+			assert.InDelta(t, bias, values(t, s, f.Call(s, x))[0], 0x1p-22*level*scale+0x1p-10*bias, "at %v", level)
 		}
 	})
 }

@@ -132,6 +132,16 @@ func TestEpilogueFollowsAConvolution(t *testing.T) {
 	}
 }
 
+func TestEpilogueOfADepthwiseLayerThatWritesAPart(t *testing.T) {
+	for _, layout := range bothLayouts {
+		k := convShape{op.Float16, layout, []int{2, 8, 6, 5}, []int{8, 1, 3, 3}, 1, 1}.key(op.ConvForward)
+		k.Operands[op.Extra], k.Operands[op.Y] = k.Operands[op.Y], part(op.Dense(op.Float16, layout, 2, 24, 6, 5), 1, 8, 8)
+		k.Epilogue = op.NewEpilogue(op.Float16, op.Step{Fn: op.Subtract, In: [3]op.Source{op.Head, op.FromSlot(op.Extra)}, DType: op.Float16})
+		require.Nil(t, k.Verify())
+		check(t, layout.String(), decomposed(testCase{key: k}))
+	}
+}
+
 func TestProgramsOfOneStructureCompileOnce(t *testing.T) {
 	ctx := &countingCompiler{}
 	l := New(ctx, "")

@@ -22,6 +22,7 @@ struct Params {
   const T* bias;
   int64 stride[3], pad[3], dilation[3], groups, relu, items;
   Divisor channels, planes, bands, columns, filters;  // of Y, whose bands are ROWS rows each; and of one group
+  Tensor dense;  // Y without its gaps or its data, where the epilogue counts its positions
   fused::Epilogue epilogue;
 };
 
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(256) safednn_conv_channelwise(Param
     if (p.bias) sum += widen(p.bias[c]);
     if (p.residual.data) sum += widen(p.residual.data[p.residual.offset(n, c, d, h + r, w)]);
     const Pack<T, 1> result = {{narrow<T>(p.relu ? relu(sum) : sum)}};
-    const Index at = p.y.offset(n, c, d, h + r, w);
-    p.y.data[at] = p.epilogue.apply(p.epilogue.load<1>(at), result).v[0];
+    const auto inputs = p.epilogue.load<1>(p.dense.offset(n, c, d, h + r, w));
+    p.y.data[p.y.offset(n, c, d, h + r, w)] = p.epilogue.apply(inputs, result).v[0];
   }
 }

@@ -30,12 +30,13 @@ func channelwise(b *jit.Builder, k *op.Key) {
 		reaches = append(reaches, (y.Shape[2+axis]+rows)*k.Stride[axis]+w.Shape[2+axis]*k.Dilation[axis])
 	}
 	ix, epilogue, bands := b.Indexing(k, reaches...), b.Epilogue(k), jit.CeilDiv(y.Shape[3], rows)
-	items := y.Len() / y.Shape[3] * bands
+	items, dense := y.Len()/y.Shape[3]*bands, withoutGaps(y)
 	b.Launch(jit.Launch{
 		Sources: sources, File: "conv_channelwise.cu", Name: "safednn_conv_channelwise", Generated: epilogue.Headers,
 		Defines: ix.With(jit.Defines{"T": w.DType, "TAPS_W": w.Shape[4], "ROWS": rows, "LAST": !y.Is(op.ChannelsFirst)}),
 		Grid:    jit.Dim{jit.CeilDiv(items, 256)}, Block: jit.Dim{256},
 	}, append(convParams(k, convAddend(k), asArray), "items", items,
 		"channels", ix.Divisor(y.Shape[1]), "planes", ix.Divisor(y.Shape[2]), "bands", ix.Divisor(bands), "columns", ix.Divisor(y.Shape[4]),
-		"filters", ix.Divisor(y.Shape[1]/k.Groups), "epilogue", epilogue.Fields))
+		"filters", ix.Divisor(y.Shape[1]/k.Groups),
+		"dense", jit.Fields{"data", jit.Null(), "size", dense.Shape[:5], "stride", dense.Strides[:5]}, "epilogue", epilogue.Fields))
 }

@@ -206,17 +206,22 @@ DEVICE void prefetch_tile(const Params& p, uint64 top) {
   }
 }
 
+extern __shared__ __align__(1024) uint8 memory[];
+
+DEVICE void set_up_barriers(const Maps& maps) {
+  if (threadIdx.x != 0) return;
+  const Ring ring = {*(Shared*)memory, maps};
+  prefetch_map(maps.first), prefetch_map(maps.second);
+  for (int stage = 0; stage < STAGES; stage++) ring.full(stage).prepare(1), ring.free(stage).prepare(THREADS / 32);
+  publish_shared();
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) safednn_feed_forward(const GRID_CONSTANT Params p, const GRID_CONSTANT Maps maps) {
-  extern __shared__ __align__(1024) uint8 memory[];
+  set_up_barriers(maps);
+  await_previous();
   Shared& s = *(Shared*)memory;
   const Ring ring = {s, maps, (uint32)p.turns * CHUNKS};
   const uint32 warp = __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);  // which tells the compiler that all lanes agree
-  if (threadIdx.x == 0) {
-    prefetch_map(maps.first), prefetch_map(maps.second);
-    for (int stage = 0; stage < STAGES; stage++) ring.full(stage).prepare(1), ring.free(stage).prepare(THREADS / 32);
-    publish_shared();
-  }
-  await_previous();
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < STAGES; stage++) ring.copy(stage);
   }
