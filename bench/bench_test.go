@@ -100,12 +100,6 @@ func TestModelRowsGiveTheirPeaksAndGeometricMean(t *testing.T) {
 	assert.Regexp(t, `geometric mean +4.00x  over 2 of the 3`, out.String())
 }
 
-func TestAServiceIsComparedWithAnIdleTuning(t *testing.T) {
-	idle := []pace{{1, 300}, {2, 200}}
-	assert.Contains(t, catchingUp([]pace{{5, 900}, {9, 211}, {12, 209}, {14, 205}}, idle), "first within 5% after 12.0 s")
-	assert.Contains(t, catchingUp([]pace{{5, 200}, {9, 211}}, idle), "NOT within 5%")
-}
-
 func TestRowsOnTheCPUAreFloat32AndEager(t *testing.T) {
 	for _, r := range (&options{threads: 2}).allRows() {
 		assert.Equal(t, "float32", r.DType, r.Name)

@@ -170,14 +170,10 @@ func (p *report) row(r row) {
 // againstTuned compares an untuned result with the row's tuned one, where it has both.
 func (p *report) againstTuned(r row, ours result) []string {
 	tunedName, tuned := p.best(r, without(r.oursAside, "untuned", exact), p.ours)
-	switch {
-	case tunedName == "" || ours.Micros == nil:
-	case r.group == "first-plans":
-		return []string{fmt.Sprintf("%.1f times its tuned plan", median(ours.Micros)/median(tuned.Micros))}
-	case r.Service == "worst":
-		return []string{catchingUp(ours.Progress, tuned.Progress)}
+	if r.group != "first-plans" || tunedName == "" || ours.Micros == nil {
+		return nil
 	}
-	return nil
+	return []string{fmt.Sprintf("%.1f times its tuned plan", median(ours.Micros)/median(tuned.Micros))}
 }
 
 // conclude prints all the rows again, together.

@@ -49,7 +49,6 @@ type row struct {
 	//	function            conv.Forward and not a layer
 	//	untuned             cudnn.HeuristicsOnly; or without cudnn.benchmark
 	//	cold, warm          the state of the caches on disk
-	//	idle                a service whose plans are tuned before its requests begin
 	//	folded, fused       batch norms folded; and then also cuDNN's fused calls
 	//	compiled            torch.compile, after folding in inference; autotuned is its mode max-autotune
 	//	compiled            for ours, the network as plain structs through package compile; eager is then a direct Call

@@ -32,9 +32,6 @@ func serviceRows(shape func(...int) []int) (rows []row) {
 			Name: name, group: "service", Kind: "resnet", DType: "float16", Input: shape(1, 3, 224, 224),
 			Service: measure, Requests: requests, ours: []string{ours}, peer: []string{"eager last untuned"},
 		})
-		if measure == "worst" {
-			rows[len(rows)-1].oursAside = []string{ours + " idle"}
-		}
 	}
 	add("worst-request", "worst", 2000, "eager last")
 	add("worst-request-compiled", "worst", 2000, "compiled eager last")
@@ -72,6 +69,7 @@ func imageSize(base []int, i int) []int {
 type service struct {
 	*work
 	device  *cudnn.Device
+	pool    *cudnn.Pool
 	forward func(cudnn.Queue, *tensor.Tensor) *tensor.Tensor
 	pixels  *tensor.Tensor // for an image of any size
 }
@@ -82,21 +80,30 @@ func (s *service) image(shape []int) *tensor.Tensor {
 }
 
 // request returns the time of one, in microseconds.
-func (s *service) request(ctx context.Context, pool *cudnn.Pool, shape []int) (float64, error) {
+func (s *service) request(ctx context.Context, shape []int) (float64, error) {
 	x, start := s.image(shape), time.Now()
-	err := pool.Do(ctx, func(sc *cudnn.Scope) error { return s.forward(sc, x).Err() })
+	err := s.pool.Do(ctx, func(sc *cudnn.Scope) error { return s.forward(sc, x).Err() })
 	return float64(time.Since(start).Microseconds()), err
 }
 
+// newService returns one for the work's model, which closes with the work.
+func (w *work) newService() (*service, error) {
+	dev := w.data.Device()
+	pool, err := dev.NewPool(map[bool]int{false: 1, true: 8}[w.Row.Service == "deadlines"])
+	if err != nil {
+		return nil, err
+	}
+	w.closers = append(w.closers, pool.Close)
+	pixels := w.fill("pixels", tensor.Empty(w.data, w.dtype(), tensor.ChannelsFirst, 8*int(count(w.Row.Input))), -1, 1)
+	return &service{work: w, device: dev, pool: pool, forward: w.model, pixels: pixels}, cmp.Or(w.err, w.data.Wait(context.Background()))
+}
+
 // serve measures a service's row, after its first request.
-func (w *work) serve(r *result) (err error) {
-	s := &service{work: w, device: w.data.Device(), forward: w.model}
-	s.pixels = w.fill("pixels", tensor.Empty(w.data, w.dtype(), tensor.ChannelsFirst, 8*int(count(w.Row.Input))), -1, 1)
-	pool, err := s.device.NewPool(map[bool]int{false: 1, true: 8}[w.Row.Service == "deadlines"])
+func (w *work) serve(r *result) error {
+	s, err := w.newService()
 	if err != nil {
 		return err
 	}
-	defer func() { err = cmp.Or(err, pool.Close()) }()
 	if os.Getenv(profileVariable) == "true" {
 		file, err := os.Create(w.Row.Name + ".pprof")
 		if err != nil {
@@ -108,8 +115,8 @@ func (w *work) serve(r *result) (err error) {
 		}
 		defer pprof.StopCPUProfile()
 	}
-	run := map[string]func(*cudnn.Pool, *result) error{"worst": s.worst, "sizes": s.sizes, "deadlines": s.deadlines}[w.Row.Service]
-	return cmp.Or(w.err, w.data.Wait(context.Background()), run(pool, r))
+	run := map[string]func(*result) error{"worst": s.worst, "sizes": s.sizes, "deadlines": s.deadlines}[w.Row.Service]
+	return run(r)
 }
 
 func (s *service) allTuned() bool {
@@ -118,43 +125,60 @@ func (s *service) allTuned() bool {
 	})
 }
 
-// pace is the median time of the requests just before a moment.
-type pace struct{ Seconds, Micros float64 }
-
-// catchingUp says when a service's requests became as fast as those of one that was tuned while idle.
-func catchingUp(busy, idle []pace) string {
-	goal, final := idle[len(idle)-1].Micros, busy[len(busy)-1].Micros
-	text := fmt.Sprintf("it ends at %.0f us, %.3f times an idle tuning's %.0f", final, final/goal, goal)
-	if final > 1.05*goal {
-		return text + ", and so NOT within 5%"
+// idleTwin returns the same service on a device of its own, which has tuned its plans with no requests and no cache.
+func (s *service) idleTwin() (*service, error) {
+	dev, err := cudnn.Open(s.device.String(), cudnn.CacheDir(""))
+	if err != nil {
+		return nil, err
 	}
-	first := slices.IndexFunc(busy, func(p pace) bool { return p.Micros <= 1.05*goal })
-	return fmt.Sprintf("%s, and is first within 5%% after %.1f s", text, busy[first].Seconds)
+	s.closers = append(s.closers, dev.Close)
+	stream, err := dev.NewStream()
+	if err != nil {
+		return nil, err
+	}
+	w := &work{job: s.job, data: stream.Scope(), outputs: map[string]*tensor.Tensor{}}
+	s.closers = append(s.closers, w.close)
+	step, err := w.build()
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(step(stream), dev.WaitTuned(context.Background())); err != nil {
+		return nil, err
+	}
+	return w.newService()
 }
 
-// worst repeats one shape until it is tuned, and then for the row's requests. The last pace is that of all those, as a
-// tenth of them is too few to tell 5% from the host's noise.
-func (s *service) worst(pool *cudnn.Pool, r *result) error {
-	if s.has("idle") {
-		if err := s.device.WaitTuned(context.Background()); err != nil {
-			return err
-		}
+// besideIdleTuning compares the requests with an idle twin's. They take turns, as a host's speed drifts by more than they differ.
+func (s *service) besideIdleTuning() (string, error) {
+	twin, err := s.idleTwin()
+	if err != nil {
+		return "", err
 	}
+	var times [2][]float64
+	for i := range 2 * s.Row.Requests {
+		micros, err := []*service{s, twin}[i%2].request(context.Background(), s.Row.Input)
+		if err != nil {
+			return "", err
+		}
+		times[i%2] = append(times[i%2], micros)
+	}
+	busy, idle := median(times[0]), median(times[1])
+	return fmt.Sprintf("the median is then %.0f us, %.3f times an idle tuning's %.0f", busy, busy/idle, idle), nil
+}
+
+// worst repeats one shape until it is tuned, and then for the row's requests.
+func (s *service) worst(r *result) error {
 	var times []float64
 	var settled time.Duration
-	tenth := max(s.Row.Requests/10, 1)
 	start, stalls := time.Now(), new(stallLog)
 	for left := s.Row.Requests; left > 0; {
 		watch := time.AfterFunc(slowRequest, stalls.note)
-		micros, err := s.request(context.Background(), pool, s.Row.Input)
+		micros, err := s.request(context.Background(), s.Row.Input)
 		watch.Stop()
 		if err != nil {
 			return err
 		}
 		times = append(times, micros)
-		if len(times)%tenth == 0 {
-			r.Progress = append(r.Progress, pace{time.Since(start).Seconds(), median(times[len(times)-tenth:])})
-		}
 		switch {
 		case settled > 0:
 			left--
@@ -162,8 +186,10 @@ func (s *service) worst(pool *cudnn.Pool, r *result) error {
 			settled = time.Since(start)
 		}
 	}
-	tuned := median(times[len(times)-s.Row.Requests:])
-	r.Progress = append(r.Progress, pace{time.Since(start).Seconds(), tuned})
+	tuned, err := s.besideIdleTuning()
+	if err != nil {
+		return err
+	}
 	sorted, slow := slices.Sorted(slices.Values(times)), []string{}
 	for i, t := range times {
 		if t >= sorted[max(len(sorted)-8, 0)] {
@@ -172,19 +198,19 @@ func (s *service) worst(pool *cudnn.Pool, r *result) error {
 	}
 	over, _ := slices.BinarySearch(sorted, 25e3)
 	r.Micros = sorted[len(sorted)-1:]
-	r.Notes = fmt.Sprintf("%d requests, %d over 25 ms; median %.0f us, 99%% %.0f; %d plans tuned by %.1f s, and then the median is %.0f us\nworst, in ms: %s%s",
+	r.Notes = fmt.Sprintf("%d requests, %d over 25 ms; median %.0f us, 99%% %.0f; %d plans tuned by %.1f s, and %s\nworst, in ms: %s%s",
 		len(times), len(sorted)-over, median(times), sorted[len(sorted)*99/100], s.device.Stats().PlansTuned, settled.Seconds(),
 		tuned, strings.Join(slow, ", "), stalls)
 	return nil
 }
 
 // sizes gives each request an image of a new size.
-func (s *service) sizes(pool *cudnn.Pool, r *result) error {
+func (s *service) sizes(r *result) error {
 	var held []string
 	stalls := new(stallLog)
 	for i := range s.Row.Requests {
 		watch := time.AfterFunc(5*slowRequest, stalls.note)
-		micros, err := s.request(context.Background(), pool, imageSize(s.Row.Input, i))
+		micros, err := s.request(context.Background(), imageSize(s.Row.Input, i))
 		watch.Stop()
 		if err != nil {
 			return err
@@ -213,7 +239,7 @@ func resident() string {
 }
 
 // deadlines has many clients send changing shapes with deadlines of 0.5 to 64 ms. The figure is the latest return.
-func (s *service) deadlines(pool *cudnn.Pool, r *result) error {
+func (s *service) deadlines(r *result) error {
 	var all sync.WaitGroup
 	late, failures, stalls := make([][]float64, clients), make([]error, clients), new(stallLog)
 	for client := range clients {
@@ -222,7 +248,7 @@ func (s *service) deadlines(pool *cudnn.Pool, r *result) error {
 				limit := 500 * time.Microsecond << ((client + i) % 8)
 				ctx, cancel := context.WithTimeout(context.Background(), limit)
 				watch := time.AfterFunc(limit+slowRequest, stalls.note)
-				micros, err := s.request(ctx, pool, imageSize(s.Row.Input, (client*7+i)%200))
+				micros, err := s.request(ctx, imageSize(s.Row.Input, (client*7+i)%200))
 				watch.Stop()
 				cancel()
 				if errors.Is(err, context.DeadlineExceeded) {

@@ -46,8 +46,6 @@ type result struct {
 	Rates     rates                `json:"rates,omitempty"`
 	Notes     string               `json:"notes,omitempty"` // printed under the result
 
-	Progress []pace `json:"progress,omitempty"` // of a service, as it is tuned
-
 	GPU     string `json:"gpu"`
 	CuDNN   string `json:"cudnn"`
 	Torch   string `json:"torch,omitempty"`
