@@ -11,6 +11,7 @@ import (
 	"github.com/safednn/safednn/internal/gpu/kernels/conv"
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
 	"github.com/safednn/safednn/internal/op"
+	"github.com/safednn/safednn/internal/testing/subtest"
 	"github.com/safednn/safednn/internal/testing/programs"
 )
 
@@ -67,7 +68,7 @@ func TestConvHopperPrologue(t *testing.T) {
 		}
 		k.Operands[op.X], k.Operands[op.Scale] = x, factors
 		require.Nil(t, k.Verify())
-		t.Run(fmt.Sprint(i), func(t *testing.T) { checkOnHopper(t, exactly(testCase{key: k}), 1) })
+		subtest.Run(t, fmt.Sprint(i), func(t *testing.T) { checkOnHopper(t, exactly(testCase{key: k}), 1) })
 	}
 }
 

@@ -183,6 +183,9 @@ func (c *Fixed) extent(axis, outputs, taps int) int {
 
 // resident returns how many blocks with that many bytes of shared memory fit on a multiprocessor.
 func (c *Fixed) resident(shared int) int {
+	if shared+reservedShared > c.Info.SharedMemory { // code for sm_120 counts the reserved bytes as its own
+		return 0
+	}
 	return (c.Info.SharedMemory + reservedShared) / (shared + reservedShared)
 }
 
