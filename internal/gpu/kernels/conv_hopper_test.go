@@ -11,8 +11,8 @@ import (
 	"github.com/safednn/safednn/internal/gpu/kernels/conv"
 	"github.com/safednn/safednn/internal/gpu/kernels/jit"
 	"github.com/safednn/safednn/internal/op"
-	"github.com/safednn/safednn/internal/testing/subtest"
 	"github.com/safednn/safednn/internal/testing/programs"
+	"github.com/safednn/safednn/internal/testing/subtest"
 )
 
 var hopperConv = convDraw{
