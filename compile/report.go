@@ -33,8 +33,8 @@ type Node struct {
 	Calls []string // those that were fused into it, each with its line: conv2d "stem" (model.go:41)
 	Shape []int    // of its output, if it has one
 	DType tensor.DType
-	// Strand counts from 1 if, in a graph on a GPU, the node runs beside those of its neighbours that have other numbers.
-	Strand int
+	// Branch counts from 1 if, in a graph on a GPU, the node runs beside those of its neighbours that have other numbers.
+	Branch int
 
 	Bytes int64   // that it must read and write
 	FLOPs float64 // if it is a convolution or a matrix product
@@ -66,7 +66,7 @@ func (v *variant) report() *Report {
 	}
 	for _, n := range v.Graph.Nodes {
 		out, key := n.Output().Desc, n.Key()
-		node := Node{Shape: out.Dims(), DType: out.DType, Strand: int(n.Op.Strand), Bytes: int64(n.Traffic())}
+		node := Node{Shape: out.Dims(), DType: out.DType, Branch: int(n.Op.Strand), Bytes: int64(n.Traffic())}
 		for _, origin := range n.Origins() {
 			node.Calls = append(node.Calls, origin.String())
 		}
@@ -106,8 +106,8 @@ func (r *Report) String() string {
 			times = "  not run\t\t"
 		}
 		number := fmt.Sprint(i)
-		if n.Strand > 0 {
-			number += fmt.Sprintf("%c", 'a'+n.Strand-1)
+		if n.Branch > 0 {
+			number += fmt.Sprintf("%c", 'a'+n.Branch-1)
 		}
 		_, _ = fmt.Fprintf(w, "%s\t%s%s\t%s\n", number, times, output, strings.Join(n.Calls, " + "))
 		calls += len(n.Calls)

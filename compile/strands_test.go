@@ -37,7 +37,7 @@ func branched(net units, part int) func(cudnn.Queue, T) T {
 
 func strandsOf(r *compile.Report) (count int) {
 	for _, n := range r.Nodes {
-		count = max(count, n.Strand)
+		count = max(count, n.Branch)
 	}
 	return count
 }
