@@ -38,6 +38,7 @@ type Option struct{ apply func(*config) }
 
 type config struct {
 	shapes     int
+	capture    bool
 	markers    bool
 	freeFolded bool
 	ranges     bool
@@ -45,6 +46,10 @@ type config struct {
 
 // CacheSize is how many combinations of input shapes stay compiled: the most recently used 16 by default.
 func CacheSize(shapes int) Option { return Option{func(c *config) { c.shapes = shapes }} }
+
+// Capture says whether a call launches one CUDA graph, as it does by default. If not, it queues the fused operations one
+// by one, which takes the host longer. It then copies no dense input and no result, and holds no intermediates between calls.
+func Capture(on bool) Option { return Option{func(c *config) { c.capture = on }} }
 
 // FreeFoldedWeights is for a model whose weights will not change again. The function frees each parameter that it needs
 // only in folded form, so that no weight is held twice. Afterwards the model can be used only through this function.
@@ -73,7 +78,7 @@ func New(dev *cudnn.Device, name string, f func(cudnn.Queue, *tensor.Tensor) *te
 
 // NewMany is [New] for a function with any number of inputs and results.
 func NewMany(dev *cudnn.Device, name string, f func(cudnn.Queue, []*tensor.Tensor) ([]*tensor.Tensor, error), opts ...Option) (*Func, error) {
-	cfg := config{shapes: 16}
+	cfg := config{shapes: 16, capture: true}
 	for _, o := range opts {
 		if o.apply != nil {
 			o.apply(&cfg)
@@ -150,10 +155,11 @@ func (f *Func) call(q cudnn.Queue, inputs []*tensor.Tensor, single bool) ([]*ten
 	return results, refusal(q, f.name, err)
 }
 
-// run replays a variant's graph. Until a capture would wait for no tuning, it queues the operations one by one.
+// run replays a variant's graph, if a capture is wanted and would wait for no tuning. Otherwise it queues the operations
+// one by one.
 func (f *Func) run(q cudnn.Queue, v *variant, inputs []*tensor.Tensor) (results []*tensor.Tensor, err error) {
 	sc := scopeOf(q)
-	if v.planned.Load() || v.Prepare(sc, v.operations) {
+	if f.config.capture && (v.planned.Load() || v.Prepare(sc, v.operations)) {
 		v.planned.Store(true)
 		return f.replay(q, v, inputs)
 	}

@@ -213,6 +213,24 @@ func TestTheCacheIsBoundedAndShapesShareMemory(t *testing.T) {
 	})
 }
 
+func TestAnUncapturedFunctionHoldsOnlyWhatIsAlive(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		dev, x := s.Device(), images(s, 16)
+		body := func(q cudnn.Queue, x T) T { return nn.Tanh(q, nn.Softmax(q, nn.Scale(q, x, 3), 1)) }
+		want, f := body(s, x), must(compile.New(dev, "f", body, compile.Capture(false)))
+		for range 3 {
+			require.NoError(t, errors.Join(dev.WaitTuned(t.Context()), s.Wait(t.Context())))
+			before, size, q := dev.Stats().InUse, int64(4*x.Len()), s.Scope()
+			dev.ResetPeaks()
+			y := f.Call(q, x)
+			assert.Equal(t, before+size, dev.Stats().InUse, "the result, and no block")
+			assert.LessOrEqual(t, dev.Stats().Peak, before+2*size)
+			requireClose(t, q, want, y, "the result")
+			require.NoError(t, q.Close())
+		}
+	})
+}
+
 func TestManyGoroutinesWithChangingShapesAndStreams(t *testing.T) {
 	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
 		net := newUnits(t, s, 2, 0)

@@ -57,6 +57,7 @@ var exported = []any{
 	autograd.Train,
 
 	compile.CacheSize,
+	compile.Capture,
 	compile.FreeFoldedWeights,
 	compile.Markers,
 	compile.NVTX,
