@@ -110,11 +110,12 @@ func (v *value) isStatistic() bool {
 type stages struct {
 	compiled, eager []*node
 	handed          []*value // the results of the first part
-	onHost          set      // the values that it computes on the host
+	readLate        set      // those of them that the second part reads
+	onHost          set      // the values that the first part computes on the host
 }
 
 func (g *graph) stages() stages {
-	s, late := stages{onHost: set{}}, set{}
+	s, late := stages{onHost: set{}, readLate: set{}}, set{}
 	for _, n := range g.nodes {
 		for _, v := range present(n.in) {
 			s.onHost[v] = s.onHost[v] || v.constant != nil
@@ -131,7 +132,8 @@ func (g *graph) stages() stages {
 	}
 	for _, n := range s.compiled {
 		for _, v := range present(n.out) {
-			if v.isOutput || slices.ContainsFunc(v.users, func(user *node) bool { return late.hasAny(user.out) }) {
+			s.readLate[v] = slices.ContainsFunc(v.users, func(user *node) bool { return late.hasAny(user.out) })
+			if v.isOutput || s.readLate[v] {
 				s.handed = append(s.handed, v)
 			}
 		}

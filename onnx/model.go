@@ -76,7 +76,7 @@ func (p Port) shape() string {
 // Inputs describes the inputs, in the file's order.
 func (m *Model) Inputs() []Port { return clonePorts(cmp.Or(m, new(Model)).inputs) }
 
-// Outputs is like [Model.Inputs].
+// Outputs is like [Model.Inputs]. Their types are those that [OutputDType] gives them.
 func (m *Model) Outputs() []Port { return clonePorts(cmp.Or(m, new(Model)).outputs) }
 
 func clonePorts(ports []Port) []Port {
@@ -154,7 +154,7 @@ func (m *Model) firstStage(q cudnn.Queue, inputs []*tensor.Tensor) (results []*t
 	}
 	for _, v := range m.stages.handed {
 		t := p.onDevice(p.values[v])
-		if i := slices.Index(m.graph.outputs, v); i >= 0 {
+		if i := slices.Index(m.graph.outputs, v); i >= 0 && !m.stages.readLate[v] { // it must not be read rounded
 			t = p.asOutput(t, i)
 		}
 		results = append(results, tensor.Keep(p.device, t))

@@ -257,6 +257,32 @@ func TestHalfTypesKeepSensitiveValuesWide(t *testing.T) {
 	}
 }
 
+func TestOutputDTypeRoundsOnlyWhatLeavesTheModel(t *testing.T) {
+	// Both scores are 1 in float16. The suppression must see that the second is higher, although they are an output.
+	data := f.Model(18, f.Input("boxes", f.Float32, 1, 2, 4), f.Input("x", f.Float32, 1, 1, 2),
+		f.Output("scores", f.Float32), f.Output("large", f.Float32), f.Output("kept", f.Int64), f.Ints("most", 1), scalar("far", 1e5),
+		f.Node("scores = Abs x"), f.Node("large = Mul x far"), f.Node("kept = NonMaxSuppression boxes scores most"))
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		m := mustOpen(t, s, data, OutputDType(tensor.Float16))
+		inputs := tensors{"boxes": tensor.FromSlice(s, []float32{0, 0, 1, 1, 2, 2, 3, 3}, 1, 2, 4), "x": tensor.FromSlice(s, []float32{1, 1.0001}, 1, 1, 2)}
+		compiled, err := m.Run(t.Context(), s, inputs)
+		require.NoError(t, err)
+		traced, err := m.Trace(t.Context(), s, inputs, nil)
+		require.NoError(t, err)
+		for _, outputs := range []tensors{compiled, traced} {
+			for i, want := range []tensor.DType{tensor.Float16, tensor.Float16, tensor.Int64} {
+				assert.Equal(t, want, m.Outputs()[i].DType)
+				assert.Equal(t, want, outputs[m.Outputs()[i].Name].DType())
+			}
+			assert.Equal(t, []float64{1, 1}, values(t, s, outputs["scores"]))
+			assert.Equal(t, []float64{math.Inf(1), math.Inf(1)}, values(t, s, outputs["large"]))
+			assert.Equal(t, []float64{0, 0, 1}, values(t, s, outputs["kept"]))
+		}
+		_, err = openData(t.Context(), s, data, OutputDType(tensor.Int32))
+		assert.ErrorIs(t, err, cudnn.ErrDType)
+	})
+}
+
 func TestAHalfFileCanBeBatched(t *testing.T) {
 	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
 		const float16 = 10

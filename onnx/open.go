@@ -26,13 +26,18 @@ type Option struct{ apply func(*config) }
 
 type config struct {
 	dtype   tensor.DType
+	outputs tensor.DType
 	compile []compile.Option
 }
 
 // DType runs the model's convolutions and matrix products, and what lies between them, in float16, bfloat16 or float32,
 // whichever of those the file has. Sums, the statistics and parameters of norms, arithmetic before the first product
-// and all after the last are float32. Outputs keep the file's types, and an input may have the file's type or this one.
+// and all after the last are float32. An input may have the file's type or this one. Outputs keep theirs: see [OutputDType].
 func DType(dtype tensor.DType) Option { return Option{func(c *config) { c.dtype = dtype }} }
+
+// OutputDType gives the model's float16, bfloat16 and float32 outputs one of those types, in place of the file's.
+// Each is rounded as by tensor.Cast, so a value that is too large for the type becomes an infinity.
+func OutputDType(dtype tensor.DType) Option { return Option{func(c *config) { c.outputs = dtype }} }
 
 // Compile passes options to package compile, such as compile.Markers(true), with which a GPU fault names its node.
 func Compile(opts ...compile.Option) Option {
@@ -71,6 +76,8 @@ func open(ctx context.Context, dev *cudnn.Device, files *folder, opts []Option) 
 		return nil, errs.New(errs.ErrArgument, "the device is nil: check the error from cudnn.Open")
 	case cfg.dtype != 0 && !convertible(cfg.dtype):
 		return nil, errs.New(errs.ErrDType, "a model cannot be converted to %v: choose float16, bfloat16 or float32", cfg.dtype)
+	case cfg.outputs != 0 && !convertible(cfg.outputs):
+		return nil, errs.New(errs.ErrDType, "a model's outputs cannot be converted to %v: choose float16, bfloat16 or float32", cfg.outputs)
 	}
 	source, err := files.section(files.model)
 	if err != nil {
@@ -99,6 +106,11 @@ func build(ctx context.Context, dev *cudnn.Device, f *file, files *folder, cfg c
 	m := &Model{
 		Weights: map[string]*tensor.Parameter{}, name: files.model, dtype: cfg.dtype, graph: g,
 		inputs: portsOf(f.inputs), outputs: portsOf(f.outputs), uploaded: map[*tensor.Tensor]*tensor.Tensor{},
+	}
+	for i, port := range m.outputs {
+		if convertible(port.DType) {
+			m.outputs[i].DType = cmp.Or(cfg.outputs, port.DType)
+		}
 	}
 	if err := m.prepare(ctx, dev, cfg); err != nil {
 		return nil, cmp.Or(err, m.Close())
