@@ -93,10 +93,11 @@ func TestModelRowsGiveTheirPeaksAndGeometricMean(t *testing.T) {
 		p.peer[job{r, "compiled graph last"}.String()] = got(100, 2, 1)
 		p.ours[job{r, "onnx eager last"}.String()] = got(60, 20, 1)
 		p.ours[job{r, "onnx graph last"}.String()] = ours
+		p.ours[job{r, lean}.String()] = got(2, 15, 1)
 		p.row(r)
 	}
 	assert.EqualError(t, p.conclude(), "no sound result for model-c")
-	assert.Equal(t, []line{{"model-a", 50, 100, 0, 20, 30}, {"model-b", 12.5, 100, 0, 20, 30}}, p.lines)
+	assert.Equal(t, []line{{"model-a", 50, 100, 0, 20, 15, 30}, {"model-b", 12.5, 100, 0, 20, 15, 30}}, p.lines)
 	assert.Regexp(t, `geometric mean +4.00x  over 2 of the 3`, out.String())
 }
 

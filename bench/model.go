@@ -57,7 +57,11 @@ func (w *work) compiled() (step, error) {
 
 // onnxModel returns the row's network as PyTorch has exported it, and its parameters by name.
 func (w *work) onnxModel() (*onnx.Model, map[string]*tensor.Parameter, error) {
-	model, err := onnx.Open(context.Background(), w.data.Device(), w.file(onnxFile), onnx.DType(w.dtype()), onnx.Compile(compile.FreeFoldedWeights(w.has("frozen"))))
+	opts := []onnx.Option{onnx.DType(w.dtype()), onnx.Compile(compile.FreeFoldedWeights(w.has("frozen")))}
+	if w.has("lean") {
+		opts = append(opts, onnx.OutputDType(w.dtype()), onnx.Compile(compile.Capture(false)))
+	}
+	model, err := onnx.Open(context.Background(), w.data.Device(), w.file(onnxFile), opts...)
 	if err != nil {
 		return nil, nil, err
 	}

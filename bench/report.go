@@ -15,8 +15,9 @@ type line struct {
 	Peer  float64 `json:"peer_us"`
 	Floor float64 `json:"floor_us"`
 
-	// The least peak of a network's eager variants.
+	// The least peak of a network's eager variants, and that of our lean one.
 	OursMiB float64 `json:"ours_mib,omitempty"`
+	LeanMiB float64 `json:"lean_mib,omitempty"`
 	PeerMiB float64 `json:"peer_mib,omitempty"`
 }
 
@@ -148,9 +149,13 @@ func (p *report) row(r row) {
 		}
 		if r.Network != "" && !r.alone() {
 			l.OursMiB, l.PeerMiB = p.leastPeak(r, r.ours, p.ours), p.leastPeak(r, r.peer, p.peer)
+			l.LeanMiB = p.leastPeak(r, []string{lean}, p.ours)
 		}
 		if l.OursMiB > 0 && l.PeerMiB > 0 {
-			text += fmt.Sprintf("  peak %.0f MiB, peer %.0f", l.OursMiB, l.PeerMiB)
+			text += fmt.Sprintf("  peak %.1f MiB, peer %.1f", l.OursMiB, l.PeerMiB)
+		}
+		if l.LeanMiB > 0 {
+			text += fmt.Sprintf(", lean %.1f", l.LeanMiB)
 		}
 		if r.group == "models" && sound {
 			p.ratios = append(p.ratios, l.Peer/l.Ours)

@@ -54,6 +54,7 @@ type row struct {
 	//	compiled            for ours, the network as plain structs through package compile; eager is then a direct Call
 	//	onnx                the file that PyTorch exports, through package onnx
 	//	frozen              with compile.FreeFoldedWeights; or with torch.compile's freezing
+	//	lean                with compile.Capture(false) and onnx.OutputDType
 	//	product             the convolution as a matrix product
 	//	tape, head          a training step through package autograd; with all but the last layer frozen
 	//	autocast, master    float32 weights under autocast; or half weights with float32 masters, as ours are

@@ -5,6 +5,9 @@ import (
 	"slices"
 )
 
+// lean is our variant that runs as PyTorch's eager ones do: with no graph, and with outputs in the row's dtype.
+const lean = "onnx frozen lean eager last"
+
 // modelRow is inference with a network from its ONNX file.
 func modelRow(group, name, network string, input []int) row {
 	r := row{
@@ -21,6 +24,7 @@ func modelRow(group, name, network string, input []int) row {
 	case "resnet50":
 		r.oursAside = slices.Concat(last, plain)
 	}
+	r.oursAside = slices.Concat(r.oursAside, []string{lean})
 	return r
 }
 
