@@ -18,6 +18,9 @@ func feedForwardKey(t op.DType, rows, channels, hidden int) op.Key {
 
 // On a GPU of two multiprocessors these have one or two teams and several turns, with weights that stay or pass by.
 func TestFeedForward(t *testing.T) {
+	if gpu != nil && gpu.Info.Capability != 90 {
+		t.Skip("needs sm_90")
+	}
 	for i, size := range [][3]int{{1, 96, 384}, {1000, 96, 384}, {700, 192, 768}, {200, 64, 64}, {450, 32, 2048}, {333, 160, 320}, {130, 128, 512}} {
 		k := feedForwardKey(halfTypes[i/2%2], size[0], size[1], size[2])
 		for _, s := range [][]op.Slot{nil, nil, nil, {op.NormW, op.NormBias}, {op.Residual, op.Bias}, {op.SecondBias}, nil}[i] {
