@@ -190,5 +190,6 @@ func TestLargeCaseC9FullGPU(t *testing.T) {
 
 	require.NoError(t, taken.Close())
 	require.NoError(t, other.Device().Trim())
+	require.NoError(t, tensor.Empty(other, tensor.Uint8, tensor.ChannelsFirst, 1).Err()) // with no pools, only this frees it at once
 	checkConvForward(t, s, l, x, l.Forward(s, x))
 }

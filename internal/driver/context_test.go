@@ -138,7 +138,11 @@ func TestCapturesSurviveAllocationAndChainInOrder(t *testing.T) {
 		require.NoError(t, r.Run(r.submission(step)))
 		address, err := r.Alloc(1 << 20)
 		require.NoError(t, err)
-		require.NoError(t, r.Free(address))
+		if r.Info().NoPools { // freeing then waits for the whole context, which no capture survives
+			defer func() { assert.NoError(t, r.Free(address)) }()
+		} else {
+			require.NoError(t, r.Free(address))
+		}
 		part, err := r.EndCapture(r.stream)
 		require.NoError(t, err)
 		parts = append(parts, part)

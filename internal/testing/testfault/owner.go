@@ -87,7 +87,12 @@ func Owned(t testing.TB, q cudnn.Queue, shape ...int) (x *tensor.Tensor, unmap f
 		require.NoError(t, IllegalAddress.permitted())
 		var pool uintptr
 		context := q.Device().Info().Context
-		require.NoError(t, call(context, "cuPointerGetAttribute", uintptr(unsafe.Pointer(&pool)), poolAttribute, block.Address()))
+		err := call(context, "cuPointerGetAttribute", uintptr(unsafe.Pointer(&pool)), poolAttribute, block.Address())
+		if pool == 0 { // the GPU has no pools, or imitates that
+			require.NoError(t, call(context, "cuMemFree_v2", block.Address()))
+			return
+		}
+		require.NoError(t, err)
 		require.NoError(t, call(context, "cuMemFreeAsync", block.Address(), 0))
 		require.NoError(t, call(context, "cuCtxSynchronize"))
 		require.NoError(t, call(context, "cuMemPoolTrimTo", pool, 0))
