@@ -25,6 +25,23 @@ func TestGroupNormInChannelsLast(t *testing.T) {
 	}
 }
 
+// An epilogue counts positions in the order of memory, and the kernel counts them sample by sample.
+func TestGroupNormIntoInterleavedSamples(t *testing.T) {
+	t.Parallel()
+	x := nhwc(op.Float16, 3, 16, 5, 4)
+	k := asGroupNorm(normKey(x, 0, op.Identity, op.Y, op.W, op.Bias), 2)
+	k.Operands[op.Extra] = x
+	k.Epilogue = op.NewEpilogue(x.DType, op.Step{Fn: op.Maximum, In: [3]op.Source{op.Head, op.FromSlot(op.Extra)}, DType: x.DType})
+	for strides, copied := range map[[4]int]bool{{640, 1, 128, 32}: false, {16, 1, 192, 48}: true} {
+		copy(k.Operands[op.Y].Strides[:], strides[:])
+		require.Nil(t, k.Verify())
+		lowered, err := cards[0].library(fewMultiprocessors).Lower(&k)
+		require.NoError(t, err)
+		require.Equal(t, copied, lowered.Kernels[len(lowered.Kernels)-1] != "safednn_group_norm", strides)
+		check(t, fmt.Sprint(strides), testCase{key: k, scalars: normScalars})
+	}
+}
+
 func TestGroupNormIntoAConcatenation(t *testing.T) {
 	t.Parallel()
 	r := rand.New(rand.NewPCG(11, 1))

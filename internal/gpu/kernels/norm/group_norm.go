@@ -55,7 +55,8 @@ func groupInVectors(b *jit.Builder, k *op.Key) bool {
 	pixels := x.Len() / (samples * channels)
 	_, readable := pixelPitch(x)
 	pitch, writable := pixelPitch(y)
-	if !readable || !writable || channels > mostChannels || samples > math.MaxUint16 || pixels > mostPixels {
+	samplesOutermost := min(samples, pixels) == 1 || y.Strides[0] > pitch // as the epilogue counts its positions
+	if !readable || !writable || !samplesOutermost || channels > mostChannels || samples > math.MaxUint16 || pixels > mostPixels {
 		return false
 	}
 	// Every block of the second kernel reads all the partial moments, so the first has few.
