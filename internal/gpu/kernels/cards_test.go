@@ -79,6 +79,18 @@ func (c card) requireFits(t *testing.T, lowered jit.Lowered, what string) {
 		require.LessOrEqual(t, int(s.Block[0]*s.Block[1]*s.Block[2]), 1024, what)
 		require.Less(t, max(s.Grid[0]>>15, s.Grid[1], s.Grid[2]), uint32(1<<16), what)
 		require.False(t, s.Early && sm < 90, "%s is launched early", what)
+		for _, m := range s.Maps {
+			requireEncodable(t, m, what)
+		}
+	}
+}
+
+// requireEncodable checks a tensor map against the limits of the copy engine.
+func requireEncodable(t *testing.T, m driver.TensorMap, what string) {
+	require.Contains(t, []int{16, 32, 64}, m.Axes[0].Box, what)
+	for i, a := range m.Axes {
+		require.True(t, a.Size >= 1 && a.Size <= 1<<32 && a.Box >= 1 && a.Box <= 256 && a.Step <= 8, "%s: %+v", what, a)
+		require.True(t, i == 0 || a.Stride%8 == 0 && 2*a.Stride < 1<<40, "%s: %+v", what, a)
 	}
 }
 
@@ -133,6 +145,31 @@ func variantsOfPass(l *Library, k *op.Key) (variants []jit.Variant) {
 		}
 	}
 	return variants
+}
+
+// These operations have no other way to run, so all that the table takes must fit wherever the graph makes them.
+func TestJoinedLayersFitEveryCard(t *testing.T) {
+	r := rand.New(rand.NewPCG(7, 6))
+	side := func() int { return oneOf(r, 1+r.IntN(20), 1+r.IntN(20), 100, 458_000, 459_000) }
+	taken := map[op.Kind]int{}
+	for range 1500 {
+		c, samples, taps := oneOf(r, cards...), oneOf(r, 1, 1<<16), oneOf(r, 3, 5)
+		k := oneOf(r,
+			exciteKey(op.Float16, nhwc(op.Float32, samples, 8<<r.IntN(9), oneOf(r, 1, 16, 2048), 1), 1+r.IntN(70), 1<<r.IntN(16), op.SiLU),
+			expandKey(nhwc(op.Float16, samples, 8+8*r.IntN(26), side(), side()), 8<<r.IntN(13), taps, 1+r.IntN(2), r.IntN(taps), op.SiLU, true),
+			feedForwardKey(op.Float16, oneOf(r, 1, 1<<31), 32+32*r.IntN(7), 64+64*r.IntN(34)))
+		if sm := cmp.Or(c.imitates, c.sm); k.Verify() != nil || sm < 80 || k.Kind == op.FeedForward && sm != 90 {
+			continue
+		}
+		what := fmt.Sprintf("%v of %v by %v on %v", k.Kind, k.Operands[op.X].Dims(), k.Operands[op.W].Dims(), c)
+		lowered, err := c.library(oneOf(r, fewMultiprocessors, 132)).Lower(&k)
+		require.NoError(t, err, what)
+		c.requireFits(t, lowered, what)
+		taken[k.Kind]++
+	}
+	for _, kind := range []op.Kind{op.Excite, op.Expand, op.FeedForward} {
+		assert.Greater(t, taken[kind], 20, kind)
+	}
 }
 
 func TestTheLargestMatrixTileFitsEveryCard(t *testing.T) {
