@@ -83,6 +83,19 @@ func TestConvOverTwoBillionElements(t *testing.T) {
 	}
 }
 
+// In channels-last, such layers get the kernels for tensor cores.
+func TestConvInChannelsLastOverTwoBillionElements(t *testing.T) {
+	layer := func(channels, taps, stride int) convShape {
+		return convShape{op.BFloat16, op.ChannelsLast, []int{2, channels, 8200, 8200}, []int{16, channels, taps, taps}, stride, (taps - 1) / 2}
+	}
+	for _, k := range []op.Key{
+		layer(16, 3, 1).key(op.ConvForward), layer(16, 3, 1).key(op.ConvWeight), layer(16, 1, 1).key(op.ConvData),
+		layer(1, 3, 1).key(op.ConvForward), layer(1, 3, 1).key(op.ConvWeight), layer(16, 2, 2).key(op.ConvData),
+	} {
+		subtest.Run(t, convName(&k), func(t *testing.T) { judgeLarge(t, k) })
+	}
+}
+
 func TestConvStemOfLargeBatch(t *testing.T) {
 	stem := imageConv(128, 3, 224, 64, 7, 2)
 	judgeLarge(t, withBias(stem.key(op.ConvForward), false))
