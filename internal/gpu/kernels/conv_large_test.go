@@ -70,13 +70,13 @@ func judgeLarge(t *testing.T, k op.Key) {
 	}
 }
 
-func TestCaseF3ThinKernels(t *testing.T) {
+func TestLargeCaseF3ThinKernels(t *testing.T) {
 	for _, k := range append(f3Passes(op.ChannelsFirst, 248, 248, 140), f3Passes(op.ChannelsFirst, 250, 250, 150)[3:6]...) {
 		subtest.Run(t, convName(&k), func(t *testing.T) { judgeLarge(t, k) })
 	}
 }
 
-func TestConvOverTwoBillionElements(t *testing.T) {
+func TestLargeConvPast2To31Elements(t *testing.T) {
 	for _, kind := range convKinds {
 		k := convShape{op.BFloat16, op.ChannelsFirst, []int{2, 16, 1<<26 + 1000}, []int{2, 16, 3}, 1, 1}.key(kind)
 		subtest.Run(t, passNames[kind], func(t *testing.T) { judgeLarge(t, k) })
@@ -84,7 +84,7 @@ func TestConvOverTwoBillionElements(t *testing.T) {
 }
 
 // In channels-last, such layers get the kernels for tensor cores.
-func TestConvInChannelsLastOverTwoBillionElements(t *testing.T) {
+func TestLargeChannelsLastConvPast2To31Elements(t *testing.T) {
 	layer := func(channels, taps, stride int) convShape {
 		return convShape{op.BFloat16, op.ChannelsLast, []int{2, channels, 8200, 8200}, []int{16, channels, taps, taps}, stride, (taps - 1) / 2}
 	}
@@ -96,14 +96,14 @@ func TestConvInChannelsLastOverTwoBillionElements(t *testing.T) {
 	}
 }
 
-func TestConvStemOfLargeBatch(t *testing.T) {
+func TestLargeBatchOfAStem(t *testing.T) {
 	stem := imageConv(128, 3, 224, 64, 7, 2)
 	judgeLarge(t, withBias(stem.key(op.ConvForward), false))
 	stem.dtype = op.BFloat16 // the sums are too large for float16
 	judgeLarge(t, stem.key(op.ConvWeight))
 }
 
-func TestConvPointwiseOfLargeBatch(t *testing.T) {
+func TestLargeBatchOfPointwiseLayers(t *testing.T) {
 	for _, k := range pointwiseLayers(127, 1) {
 		if !k.Has(op.Accumulate) { // judgeLarge poisons the output
 			subtest.Run(t, convName(&k), func(t *testing.T) { judgeLarge(t, k) })

@@ -66,7 +66,7 @@ func (s *testStream) fetch(address uintptr, t op.DType, offset, n int) []float64
 	return (&fixture{data: host}).read(region{Desc: nchw(t, n)})
 }
 
-func TestPast2To31Elements(t *testing.T) {
+func TestLargeTensorsPast2To31Elements(t *testing.T) {
 	s := newTestStream(t)
 	skipUnlessLarge(t)
 	const batch, channels, side = 3, 8, 9500

@@ -62,13 +62,13 @@ func checkLarge(t *testing.T, keys ...op.Key) {
 	}
 }
 
-func TestCaseF5TallBatchNorm(t *testing.T) {
+func TestLargeCaseF5TallBatchNorm(t *testing.T) {
 	forward, backward := normPasses(op.Dense(op.Float32, op.ChannelsFirst, 100_000_000, 1), op.ReLU, false)
 	subtest.Run(t, "forward", func(t *testing.T) { checkLarge(t, forward) })
 	subtest.Run(t, "backward", func(t *testing.T) { checkLarge(t, forward, backward) })
 }
 
-func TestCaseC2BatchNormPast2To31(t *testing.T) {
+func TestLargeCaseC2BatchNormPast2To31(t *testing.T) {
 	for _, layout := range []op.Layout{op.ChannelsFirst, op.ChannelsLast} {
 		forward, backward := normPasses(op.Dense(op.Float16, layout, 70, 32, 100, 100, 100), op.Identity, false)
 		subtest.Run(t, fmt.Sprint(layout, " forward"), func(t *testing.T) { checkLarge(t, forward) })

@@ -9,7 +9,7 @@ import (
 )
 
 // The last samples of a batch past 2^31 elements must come out as they do on their own.
-func TestLastSamplesPast2To31Elements(t *testing.T) {
+func TestLargeLastSamplesPast2To31Elements(t *testing.T) {
 	s := newTestStream(t)
 	skipUnlessLarge(t)
 	const batch, tail, side, half = 1<<19 + 4, 2, 64, op.Float16
