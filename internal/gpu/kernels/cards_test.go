@@ -96,7 +96,7 @@ func requireEncodable(t *testing.T, m driver.TensorMap, what string) {
 
 // Tiles and stages grow with the problem, so these layers have the sizes of real networks.
 func TestEveryVariantFitsEveryCard(t *testing.T) {
-	r, seen := rand.New(rand.NewPCG(7, 5)), map[string]bool{}
+	r, seen := rand.New(rand.NewPCG(7, 5)), map[string]bool{} // these draws reach every kernel
 	for range 600 {
 		c, multiprocessors := oneOf(r, cards...), oneOf(r, 1, 2, fewMultiprocessors, 14, 40, 132, 188)
 		l, taps := c.library(multiprocessors), oneOf(r, 1, 1, 3, 3, 5, 7)
@@ -149,7 +149,7 @@ func variantsOfPass(l *Library, k *op.Key) (variants []jit.Variant) {
 
 // These operations have no other way to run, so all that the table takes must fit wherever the graph makes them.
 func TestJoinedLayersFitEveryCard(t *testing.T) {
-	r := rand.New(rand.NewPCG(7, 6))
+	r := seeded(7, 6)
 	side := func() int { return oneOf(r, 1+r.IntN(20), 1+r.IntN(20), 100, 458_000, 459_000) }
 	taken := map[op.Kind]int{}
 	for range 1500 {

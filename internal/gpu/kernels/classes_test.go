@@ -3,7 +3,6 @@ package kernels
 import (
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -12,7 +11,7 @@ import (
 
 func TestSoftmax(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(9, 1))
+	r := seeded(9, 1)
 	for i := range 80 {
 		shape, dtype := anyShape(r, 1+r.IntN(4)), []op.DType{op.Float16, op.Float32}[i%2]
 		if i < 8 {
@@ -55,7 +54,7 @@ func indices(limit int, others ...float64) func(*fixture) {
 
 func TestCaseC16CrossEntropyWithAnyLabels(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(10, 1))
+	r := seeded(10, 1)
 	for i := range 90 {
 		shape := anyShape(r, 2+r.IntN(3))
 		if shape[1] = max(shape[1], 2); i < 6 {
@@ -86,7 +85,7 @@ func TestCaseC16CrossEntropyWithAnyLabels(t *testing.T) {
 
 func TestEmbedding(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(11, 1))
+	r := seeded(11, 1)
 	for i := range 40 {
 		types := [][2]op.DType{{op.Float16, op.Int64}, {op.Float32, op.Int32}}[i%2]
 		rows, width, shape := oneOf(r, 1, 7, 600), oneOf(r, 1, 5, 16, 264), [][]int{{}, {0, 3}, {40}, {9, 70}}[r.IntN(4)]

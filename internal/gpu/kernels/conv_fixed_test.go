@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -139,7 +138,7 @@ func checkOffered(t *testing.T, c testCase, multiprocessors int, offer func(*con
 
 func TestConvVariants(t *testing.T) {
 	for seed, family := range convFamilies {
-		r := rand.New(rand.NewPCG(uint64(seed), 3))
+		r := seeded(uint64(seed), 3)
 		for done := 0; done < 14; {
 			c, multiprocessors := family.draw(r, family.kinds[done%len(family.kinds)]), oneOf(r, 1, 4, 132)
 			if n := len(offered(&c.key, multiprocessors, nil, family.offer)); n > 0 {
@@ -152,7 +151,7 @@ func TestConvVariants(t *testing.T) {
 }
 
 func TestNoTiledWeightGradientMeetsAnUnreadInput(t *testing.T) {
-	r, taken := rand.New(rand.NewPCG(1, 2)), 0
+	r, taken := seeded(1, 2), 0
 	for range 3000 {
 		k := thinConv.draw(r, op.ConvWeight).key
 		if len(offered(&k, 132, nil, (*conv.Fixed).Variants)) == 0 {
@@ -249,7 +248,7 @@ func tf32Gradient(s convShape) op.Key {
 }
 
 func TestConvTF32Weight(t *testing.T) {
-	r := rand.New(rand.NewPCG(5, 1))
+	r := seeded(5, 1)
 	draws := convDraw{
 		dtypes: []op.DType{op.Float32}, groups: []int{1}, channels: []int{16, 48, 64}, filters: []int{32, 64, 128}, batches: []int{1, 2},
 		sizes: [][]int{{6, 1}, {7, 7}, {17, 9}, {8, 35}, {2, 9, 5}}, layouts: append(slices.Repeat(channelsLast, 5), op.ChannelsFirst), unaligned: true,

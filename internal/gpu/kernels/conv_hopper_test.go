@@ -3,7 +3,6 @@ package kernels
 import (
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -54,7 +53,7 @@ func exactly(c testCase) testCase {
 }
 
 func TestConvHopperPrologue(t *testing.T) {
-	r := rand.New(rand.NewPCG(11, 1))
+	r := seeded(11, 1)
 	for i, channels := range []int{8, 24, 72, 224} {
 		k := withBias(imageConv(3, channels, 13, oneOf(r, 24, 128), 1, 1).key(op.ConvForward), false)
 		x := part(nhwc(op.Float16, 3, channels+16, 13, 13), 1, 8, channels)
@@ -86,7 +85,7 @@ func TestConvHopperConfinesInfinity(t *testing.T) {
 }
 
 func TestConvHopperPhases(t *testing.T) {
-	r := rand.New(rand.NewPCG(12, 1))
+	r := seeded(12, 1)
 	for i := range 8 {
 		stride, channels, filters := oneOf(r, 2, 3, 8), oneOf(r, 8, 24, 64), oneOf(r, 8, 72)
 		s := convShape{halfTypes[i%2], op.ChannelsLast, []int{2, channels, 300 + r.IntN(8)}, []int{filters, channels, stride * (1 + r.IntN(3))}, stride, r.IntN(5)}

@@ -1,7 +1,6 @@
 package kernels
 
 import (
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -20,7 +19,7 @@ const convWorkspace = 64 << 20
 func (s *testStream) filler() func(uintptr, *op.Desc) {
 	const period = 10007
 	host, pinned := s.pin(period * 8)
-	r := rand.New(rand.NewPCG(4, 1))
+	r := seeded(4, 1)
 	return func(address uintptr, d *op.Desc) {
 		if !d.Present() {
 			return

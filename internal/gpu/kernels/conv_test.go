@@ -134,7 +134,7 @@ var (
 )
 
 func TestConvDirect(t *testing.T) {
-	r := rand.New(rand.NewPCG(1, 1))
+	r := seeded(1, 1)
 	for i := range 240 {
 		check(t, fmt.Sprint(i), anyConv.draw(r, convKinds[i%3]))
 	}
@@ -170,7 +170,7 @@ func sampled(k op.Key, samples int) op.Key {
 }
 
 func TestConvCheck(t *testing.T) {
-	r := rand.New(rand.NewPCG(2, 1))
+	r := seeded(2, 1)
 	for i := range 60 {
 		k := anyConv.draw(r, convKinds[i%3]).key
 		if k.Has(op.Accumulate) {
@@ -214,7 +214,7 @@ func verifyConvSamples(t *testing.T, f *fixture) {
 }
 
 func TestConvChannelwise(t *testing.T) {
-	r, depthwise := rand.New(rand.NewPCG(3, 1)), anyConv
+	r, depthwise := seeded(3, 1), anyConv
 	depthwise.dtypes, depthwise.groups, depthwise.channels = []op.DType{op.Float16, op.Float32}, []int{2, 7, 40}, []int{1}
 	for i := range 24 {
 		check(t, fmt.Sprint(i), depthwise.draw(r, op.ConvForward))
@@ -222,7 +222,7 @@ func TestConvChannelwise(t *testing.T) {
 }
 
 func TestConvImage(t *testing.T) {
-	r, ampere := rand.New(rand.NewPCG(4, 1)), card{sm: 80, shared: 163 << 10}.library(1)
+	r, ampere := seeded(4, 1), card{sm: 80, shared: 163 << 10}.library(1)
 	images := convDraw{
 		dtypes: []op.DType{op.Float16, op.BFloat16}, groups: []int{1}, channels: []int{1, 3, 3, 4}, filters: []int{8, 40, 64, 72},
 		batches: []int{1, 3}, sizes: [][]int{{1, 1}, {9, 14}, {16, 32}, {21, 35}}, layouts: bothLayouts, unaligned: true,

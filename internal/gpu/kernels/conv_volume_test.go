@@ -3,7 +3,6 @@ package kernels
 import (
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -70,7 +69,7 @@ func TestNoThinVolumesWeightGradientMeetsAnUnreadInput(t *testing.T) {
 }
 
 func TestConvSpread(t *testing.T) {
-	r := rand.New(rand.NewPCG(6, 1))
+	r := seeded(6, 1)
 	for i := range 12 {
 		stride, filters, channels := oneOf(r, 2, 2, 3), oneOf(r, 8, 16, 24, 64), oneOf(r, 16, 32, 48, 128)
 		s := convShape{oneOf(r, halfTypes...), op.ChannelsLast, []int{oneOf(r, 1, 3), filters}, []int{channels, filters}, stride, 0}

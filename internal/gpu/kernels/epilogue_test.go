@@ -76,7 +76,7 @@ func addExtras(r *rand.Rand, k *op.Key) {
 
 func TestEpilogueOfAMap(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(7, 1))
+	r := rand.New(rand.NewPCG(7, 1)) // these draws reach each kernel often enough
 	kernels := map[string]int{}
 	for i := range 72 {
 		shape := oneOf(r, []int{2, 16, 12, 12}, []int{4, 40, 7, 7}, []int{2, 6, 14, 14}, []int{2, 136, 24}, anyShape(r, 2+r.IntN(4)))
@@ -115,7 +115,7 @@ func TestEpilogueOfALargeMap(t *testing.T) {
 
 func TestEpilogueFollowsAConvolution(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(8, 1))
+	r := seeded(8, 1)
 	for i := range 8 {
 		d := op.Dense(floatList[i%3], op.Layout(r.IntN(2)), 2, oneOf(r, 3, 8), 5, oneOf(r, 5, 8))
 		k := keyOf([]op.Kind{op.ConvForward, op.ConvData}[i%2], op.Identity, 0, operands{op.X: d, op.Y: d, op.W: nchw(d.DType, d.Shape[1], d.Shape[1], 1, 1)})
@@ -255,7 +255,7 @@ func BenchmarkMap(b *testing.B) {
 }
 
 func TestSamplesOfAnEpiloguesInput(t *testing.T) {
-	r := rand.New(rand.NewPCG(9, 1))
+	r := seeded(9, 1)
 	for _, dtype := range programs.DTypes {
 		const count = 300
 		x := anyInput(r, dtype, 3, 8, 5, 7)

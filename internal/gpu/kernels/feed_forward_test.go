@@ -21,12 +21,16 @@ func TestFeedForward(t *testing.T) {
 	if gpu != nil && gpu.Info.Capability != 90 {
 		t.Skip("needs sm_90")
 	}
-	for i, size := range [][3]int{{1, 96, 384}, {1000, 96, 384}, {700, 192, 768}, {200, 64, 64}, {450, 32, 2048}, {333, 160, 320}, {130, 128, 512}} {
+	r, sizes := seeded(18, 1), [][3]int{{1, 96, 384}, {1000, 96, 384}, {700, 192, 768}, {200, 64, 64}, {450, 32, 2048}, {333, 160, 320}, {130, 128, 512}}
+	for range 3 {
+		sizes = append(sizes, [3]int{1 + r.IntN(900), 32 * (1 + r.IntN(6)), 64 * (1 + r.IntN(16))})
+	}
+	for i, size := range sizes {
 		k := feedForwardKey(halfTypes[i/2%2], size[0], size[1], size[2])
-		for _, s := range [][]op.Slot{nil, nil, nil, {op.NormW, op.NormBias}, {op.Residual, op.Bias}, {op.SecondBias}, nil}[i] {
+		for _, s := range [][]op.Slot{nil, nil, nil, {op.NormW, op.NormBias}, {op.Residual, op.Bias}, {op.SecondBias}, nil}[i%7] {
 			k.Operands[s] = op.Desc{}
 		}
-		if i >= 5 {
+		if i%7 >= 5 {
 			k.Operands[op.NormW].DType, k.Operands[op.NormBias].DType = op.Float32, op.Float32
 			k.Fn, k.Epilogue = op.ReLU, thenFunction(k.Operands[op.X].DType, op.Abs)
 		}

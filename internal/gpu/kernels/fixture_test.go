@@ -61,7 +61,7 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T, c *testCase) *fixture {
-	f := &fixture{testCase: c, t: t, rng: rand.New(rand.NewPCG(uint64(crc32.ChecksumIEEE([]byte(t.Name()))), 1))}
+	f := &fixture{testCase: c, t: t, rng: seeded(uint64(crc32.ChecksumIEEE([]byte(t.Name()))), 1)}
 	k := &c.key
 	for s := range op.Slots {
 		f.add(k.Operands[s], k.Writes(s))

@@ -2,7 +2,6 @@ package kernels
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -17,7 +16,7 @@ import (
 
 func TestEpilogueInsideAConvolution(t *testing.T) {
 	for seed, family := range convFamilies {
-		r := rand.New(rand.NewPCG(uint64(seed), 4))
+		r := seeded(uint64(seed), 4)
 		for done := 0; done < 6 && family.kinds[0] != op.ConvWeight; {
 			c, multiprocessors := family.draw(r, family.kinds[done%len(family.kinds)]), oneOf(r, 1, 4, 132)
 			if !c.key.TakesEpilogue() {
@@ -43,7 +42,7 @@ func TestEpilogueInsideAConvolution(t *testing.T) {
 }
 
 func TestEpilogueInsideANorm(t *testing.T) {
-	r := rand.New(rand.NewPCG(10, 1))
+	r := seeded(10, 1)
 	for i := range 18 {
 		x := op.Dense(floatList[i/3%4], op.Layout(r.IntN(2)), 3, oneOf(r, 6, 32), 9, oneOf(r, 7, 8))
 		k := normKey(x, 0, op.Identity, op.Y, op.W, op.Bias, op.RunningMean, op.RunningVar)

@@ -2,7 +2,7 @@ package kernels
 
 import (
 	"fmt"
-	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,7 +15,12 @@ var groupNorms = [][]int{{2, 128, 19, 33, 32}, {1, 16, 40, 50, 81, 16}, {3, 24, 
 
 func TestGroupNormInChannelsLast(t *testing.T) {
 	t.Parallel()
-	for i, sizes := range groupNorms {
+	r, cases := seeded(19, 1), slices.Clone(groupNorms)
+	for range 3 {
+		groups := oneOf(r, 1, 2, 8, 24, 32)
+		cases = append(cases, []int{1 + r.IntN(4), groups * oneOf(r, 1, 2, 4, 8, 10), 3 + r.IntN(40), 3 + r.IntN(40), groups})
+	}
+	for i, sizes := range cases {
 		x := op.Dense(halfTypes[i%2], op.ChannelsLast, sizes[:len(sizes)-1]...)
 		slots := [][]op.Slot{{op.Y, op.W, op.Bias, op.Mean, op.InvStd}, {op.Y, op.Mean, op.InvStd}, {op.Y, op.W, op.Bias}}[i%3]
 		c := testCase{key: asGroupNorm(normKey(x, 0, op.Identity, slots...), sizes[len(sizes)-1]), scalars: normScalars}
@@ -44,7 +49,7 @@ func TestGroupNormIntoInterleavedSamples(t *testing.T) {
 
 func TestGroupNormIntoAConcatenation(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(11, 1))
+	r := seeded(11, 1)
 	for i, sizes := range groupNorms[2:] {
 		for _, x := range []op.Desc{nhwc(op.Float16, sizes[:len(sizes)-1]...), op.Dense(op.Float32, op.Layout(i%2), sizes[:len(sizes)-1]...)} {
 			k := asGroupNorm(normKey(x, 0, op.Identity, op.Y, op.W, op.Bias), sizes[len(sizes)-1])

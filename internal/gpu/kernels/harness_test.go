@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"iter"
+	"math/rand/v2"
 	"os"
 	"regexp"
 	"strconv"
@@ -32,6 +33,13 @@ var (
 	gpuContext driver.Context // that of gpu
 	floatList  = []op.DType{op.Float32, op.Float16, op.BFloat16, op.Float64}
 )
+
+var firstSeed = flag.Uint64("seed", 0, "draw other random cases and data")
+
+// seeded returns one of many sequences, each of which -seed changes.
+func seeded(test, sequence uint64) *rand.Rand {
+	return rand.New(rand.NewPCG(test, sequence+*firstSeed<<8))
+}
 
 func TestMain(m *testing.M) {
 	if err := runTests(m); err != nil {

@@ -2,7 +2,6 @@ package kernels
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/safednn/safednn/internal/op"
@@ -49,7 +48,7 @@ func TestLayerNormOfContiguousRows(t *testing.T) {
 
 func TestLayerNormOfAnyView(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(12, 1))
+	r := seeded(12, 1)
 	for i := range 40 {
 		shape, dtype := anyShape(r, 1+r.IntN(4)), []op.DType{op.Float16, op.Float64}[i%2]
 		c := testCase{key: op.Key{Axis: r.IntN(len(shape)), Flags: oneOf(r, 0, op.OneAxis) | oneOf(r, 0, op.AccumulateDW, op.AccumulateDB)}}

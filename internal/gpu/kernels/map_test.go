@@ -3,7 +3,6 @@ package kernels
 import (
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -65,7 +64,7 @@ func requireEachNear(t *testing.T, got *fixture) {
 
 func TestMapAnyStrides(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(1, 1))
+	r := seeded(1, 1)
 	for i := range 200 {
 		shape, types := anyShape(r, r.IntN(op.MaxRank+1)), [][2]op.DType{{op.Float16, op.Float16}, {op.Float32, op.BFloat16}}[i%2]
 		c := testCase{lower: widthFor(i), key: keyOf(op.Map, op.Identity, 0, operands{op.Out: anyView(r, types[0], shape...), op.A: anyInput(r, types[1], shape...)})}
@@ -126,7 +125,7 @@ func TestMapIntegersSaturate(t *testing.T) {
 
 func TestReduceAnyAxes(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(2, 1))
+	r := seeded(2, 1)
 	for i := range 200 {
 		shape, dtype := anyShape(r, r.IntN(6)), []op.DType{op.Float16, op.Float64}[i%2]
 		kept := shape
@@ -164,7 +163,7 @@ func TestReduceInNetworks(t *testing.T) {
 
 func TestRandomAndDropout(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(4, 1))
+	r := seeded(4, 1)
 	for i := range 20 {
 		shape, dtype := anyShape(r, r.IntN(5)), floatList[i%4]
 		out := anyView(r, dtype, shape...)
@@ -179,7 +178,7 @@ func TestRandomAndDropout(t *testing.T) {
 
 func TestScan(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(5, 1))
+	r := seeded(5, 1)
 	for i := range 60 {
 		k := keyOf(op.Scan, 0, 0, operands{op.X: anyView(r, floatList[i%4], anyShape(r, r.IntN(6))...)})
 		c := testCase{lower: widthFor(i), flagged: i%7 == 0, prepare: plant(op.X, oneOf(r, 3, 3000, 1<<30), math.Inf(1), math.Inf(-1))}
@@ -192,7 +191,7 @@ func TestScan(t *testing.T) {
 }
 
 func TestWalkVisitsEveryOffset(t *testing.T) {
-	r := rand.New(rand.NewPCG(6, 1))
+	r := seeded(6, 1)
 	for range 100 {
 		d := anyInput(r, op.Uint8, anyShape(r, r.IntN(op.MaxRank+1))...)
 		fields, err := jit.Indexing(32).Walk(&d, jit.LogicalOrder(&d)).Words()

@@ -2,7 +2,6 @@ package kernels
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -37,7 +36,7 @@ func TestMatMulOfEachTile(t *testing.T) {
 
 func TestMatMulOfAnyView(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(13, 1))
+	r := seeded(13, 1)
 	for i := range 24 {
 		dtype, batch := []op.DType{op.Float16, op.Float32}[i%2], oneOf(r, []int{}, []int{3}, []int{2, 1, 3})
 		size := func() int { return oneOf(r, 1, 7, 8, 33, 72) }

@@ -90,7 +90,7 @@ func withoutSomeBiases(r *rand.Rand, k op.Key) op.Key {
 }
 
 func TestExcite(t *testing.T) {
-	r := rand.New(rand.NewPCG(8, 1))
+	r := seeded(8, 1)
 	for done := 0; done < 16; {
 		dtype, channels, hidden := oneOf(r, halfTypes...), oneOf(r, 8, 32, 72, 144, 264, 672, 1024), oneOf(r, 1, 6, 7, 20, 48, 64)
 		x := nhwc(oneOf(r, dtype, op.Float32), oneOf(r, 1, 2, 19), channels, oneOf(r, 1, 3, 7, 40), oneOf(r, 1, 7))
@@ -119,7 +119,7 @@ func TestExpand(t *testing.T) {
 	if gpu != nil && gpu.Info.Capability < 80 {
 		t.Skip("needs sm_80")
 	}
-	r := rand.New(rand.NewPCG(8, 2))
+	r := seeded(8, 2)
 	for i := 0; i < 20; {
 		taps := oneOf(r, 3, 5)
 		x := nhwc(oneOf(r, halfTypes...), oneOf(r, 1, 3), oneOf(r, 8, 16, 24, 40, 80, 192), oneOf(r, 3, 7, 14, 17, 30), oneOf(r, 4, 7, 14, 16, 33))
@@ -151,7 +151,7 @@ func TestConvDepthwiseWeightOfConvNeXt(t *testing.T) {
 }
 
 func TestConvMMAPrologue(t *testing.T) {
-	r := rand.New(rand.NewPCG(12, 1))
+	r := seeded(12, 1)
 	for i, channels := range []int{8, 24, 72, 224, 256, 1152} {
 		taps, batch := 1+i%3/2*2, oneOf(r, 1, 3)
 		k := withBias(imageConv(batch, channels, 7, oneOf(r, 24, 64), taps, 1).key(op.ConvForward), false)

@@ -2,7 +2,6 @@ package kernels
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -20,7 +19,7 @@ func (s *testStream) onDevice(keys ...op.Key) ([]uint64, []driver.Step) {
 	const period = 10007
 	lowered, err := inOrder(keys...)(gpu, nil)
 	require.NoError(s.t, err)
-	call, rng := op.Op{Args: op.Args{Scalars: normScalars}}, rand.New(rand.NewPCG(1, 2))
+	call, rng := op.Op{Args: op.Args{Scalars: normScalars}}, seeded(1, 2)
 	for _, k := range keys {
 		call.Key = withOperandsOf(call.Key, k)
 	}

@@ -81,7 +81,7 @@ func TestNormShapes(t *testing.T) {
 // TestNormRandomForms draws flags, optional operands, dtypes, layouts, offsets and aliases.
 func TestNormRandomForms(t *testing.T) {
 	for i := range 64 {
-		check(t, fmt.Sprint(i), randomNorm(rand.New(rand.NewPCG(uint64(i), 4)), floatList[i%4], i/4%2 == 1, i >= 48))
+		check(t, fmt.Sprint(i), randomNorm(seeded(uint64(i), 4), floatList[i%4], i/4%2 == 1, i >= 48))
 	}
 }
 

@@ -27,7 +27,7 @@ func withPrologue(r *rand.Rand, c testCase) testCase {
 }
 
 func TestPrologueOfTheDirectKernelAndOfTheCheck(t *testing.T) {
-	r, draws := rand.New(rand.NewPCG(11, 1)), anyConv
+	r, draws := seeded(11, 1), anyConv
 	draws.groups = []int{1}
 	for i := range 12 {
 		c := withPrologue(r, draws.draw(r, op.ConvForward))
@@ -43,7 +43,7 @@ func TestPrologueOfTheDirectKernelAndOfTheCheck(t *testing.T) {
 }
 
 func TestEveryVariantAppliesThePrologue(t *testing.T) {
-	r := rand.New(rand.NewPCG(12, 1))
+	r := seeded(12, 1)
 	for _, s := range []convShape{imageConv(3, 96, 14, 128, 1, 1), imageConv(2, 40, 7, 24, 1, 1), imageConv(1, 64, 9, 32, 3, 1)} {
 		c := withPrologue(r, testCase{key: withBias(s.key(op.ConvForward), false)})
 		variants := func(l *Library) int { return len(l.Specialized(&c.key)) }

@@ -12,7 +12,7 @@ import (
 
 func TestTopK(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(3, 1))
+	r := seeded(3, 1)
 	forms := []struct {
 		order op.Fn
 		dtype op.DType
@@ -23,7 +23,9 @@ func TestTopK(t *testing.T) {
 		if i < 40 {
 			shape, axis = [][]int{{3, 20_000}, {2100, 8}}[i%2], 1-i%2
 		}
-		shape[axis] = max(shape[axis], 1)
+		for a := range shape { // an operation with only empty outputs is never lowered
+			shape[a] = max(shape[a], 1)
+		}
 		chosen := resized(shape, axis, min(oneOf(r, 1, 1, 1, 2, 5, 1500, shape[axis]), shape[axis]))
 		c := testCase{lower: widthFor(i), key: keyOf(op.TopK, form.order, 0, operands{op.X: anyView(r, form.dtype, shape...),
 			op.Y: anyView(r, form.dtype, chosen...), op.Index: anyView(r, op.Int64, chosen...)})}
@@ -40,7 +42,7 @@ func TestTopK(t *testing.T) {
 
 func TestGather(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(14, 1))
+	r := seeded(14, 1)
 	for i := range 100 {
 		types := [][2]op.DType{{op.Float16, op.Int64}, {op.Float32, op.Int32}, {op.Float64, op.Uint8}, {op.Uint8, op.Int64}, {op.Float16, op.Int64}}[i%5]
 		shape, k := anyShape(r, 1+r.IntN(3)), op.Key{Kind: op.Gather, Flags: op.Flag(i%2) * op.Slices}
@@ -78,7 +80,7 @@ func suppressionKey(dtype op.DType, lists, n, limit int) op.Key {
 
 func TestSuppress(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(15, 1))
+	r := seeded(15, 1)
 	for i, s := range slices.Repeat([][2]int{{0, 0}, {1, 1}, {70, 70}, {70, 5}, {700, 700}, {3300, 3300}, {8400, 300}}, 5) {
 		dtype, lists, n := []op.DType{op.Float32, op.Float16, op.Float32, op.Float32, op.Float64}[i%5], 1+r.IntN(3), s[0]
 		k := suppressionKey(dtype, lists, n, s[1])
@@ -100,7 +102,7 @@ func TestSuppress(t *testing.T) {
 
 func TestProduct(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(16, 1))
+	r := seeded(16, 1)
 	for i := range 30 {
 		shape, dtype := anyShape(r, r.IntN(4)), []op.DType{op.Float16, op.Float64}[i%2]
 		kept, zeros := slices.Clone(shape), oneOf(r, 20, 100_000)

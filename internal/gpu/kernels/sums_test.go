@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -193,7 +192,7 @@ func TestRandomConvolutionsBesideNorms(t *testing.T) {
 		{(*conv.Fixed).Hopper, [2]convDraw{hopperConv, hopperConv}, false},
 		{(*conv.Fixed).Normed, [2]convDraw{narrowing, widening}, true},
 	} {
-		r := rand.New(rand.NewPCG(uint64(seed), 7))
+		r := seeded(uint64(seed), 7)
 		for done := 0; done < 6; {
 			c, multiprocessors := family.draws[done%2].draw(r, convKinds[done%2]), oneOf(r, 1, 4, 132)
 			accumulates := c.key.Has(op.Accumulate)

@@ -50,7 +50,7 @@ func anyVolumes(r *rand.Rand, dtype op.DType, packs bool, grow func(axis, in int
 
 func TestPoolAnyWindow(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(7, 1))
+	r := seeded(7, 1)
 	for i := range 120 {
 		c := testCase{key: keyOf(op.Pool, op.Max+op.Fn(i%2), oneOf(r, 0, op.CountPadding, op.Adaptive), nil)}
 		k, packs := &c.key, i%4 < 2
@@ -133,7 +133,7 @@ func TestGlobalAveragePool(t *testing.T) {
 
 func TestResample(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(8, 1))
+	r := seeded(8, 1)
 	for i := range 150 {
 		c := testCase{key: keyOf(op.Resample, op.Nearest+op.Fn(i%5), op.Flag(r.IntN(2))*op.AlignCorners, nil)}
 		k, packs := &c.key, i%2 == 0
@@ -157,7 +157,7 @@ func TestResample(t *testing.T) {
 
 func TestInterpolate(t *testing.T) {
 	t.Parallel()
-	r := rand.New(rand.NewPCG(17, 1))
+	r := seeded(17, 1)
 	for i := range 120 {
 		fn, packs := []op.Fn{op.Nearest, op.Linear, op.Cubic}[i%3], i%2 == 0
 		c := testCase{key: keyOf(op.Interpolate, fn, oneOf(r, 0, op.Antialias)|oneOf(r, 0, op.ExcludeOutside), nil),
