@@ -1,12 +1,14 @@
 package compile_test
 
 import (
+	"errors"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/compile"
 	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/catalog"
@@ -71,6 +73,20 @@ func TestWhichLayersAreJoined(t *testing.T) {
 			},
 		} {
 			assert.Equal(t, want, strings.Join(fusions(t, q, x, body), " "))
+		}
+	})
+}
+
+func TestAMeanInAnotherTypeIsNotRoundedToItsInputs(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		q := s.Scope()
+		identity := must(conv.NewConv2d(q, 8, 8, 3, conv.Groups(8), conv.Padding(1), conv.Bias(false), conv.DType(tensor.BFloat16)))
+		w, x := identity.Weight.Value(), tensor.Full(q, tensor.BFloat16, 1, 1, 6, 6, 8).Permute(0, 3, 1, 2)
+		require.NoError(t, errors.Join(tensor.Fill(q, w, 0), tensor.Fill(q, w.Slice(2, 1, 2).Slice(3, 1, 2), 1), tensor.Fill(q, x.Slice(2, 0, 2), 2)))
+		for dtype, rounding := range map[tensor.DType]float64{tensor.Float16: 0x1p-11, tensor.Float32: 0x1p-22} {
+			f := must(compile.New(s.Device(), "f", func(q cudnn.Queue, x T) T { return nn.MeanAs(q, identity.Forward(q, x), dtype, 2, 3) }))
+			assert.InDelta(t, 4.0/3, values(t, q, f.Call(q, x))[0], rounding, "in %v", dtype)
+			require.NoError(t, f.Close())
 		}
 	})
 }

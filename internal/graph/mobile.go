@@ -34,6 +34,9 @@ func shareMeans(g *Graph, o Options) {
 		}
 		key := giver.Key()
 		shares := Whole(NewValue(Temporary, key.MeanShares()))
+		if shares.Desc.DType != means.Desc.DType && shares.Desc.DType.Size() <= means.Desc.DType.Size() { // they would round too much
+			continue
+		}
 		// A single share can be the average's own output.
 		if shares.Desc.DType == means.Desc.DType && op.SameView(&shares.Desc, &means.Desc) && means.complete() &&
 			means.Value.private() && means.Value.users[0] == pool {
