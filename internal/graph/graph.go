@@ -104,8 +104,8 @@ type Options struct {
 
 // Optimize runs the passes. Afterwards the graph does not change, and any number of goroutines may read it.
 func (g *Graph) Optimize(o Options) {
-	g.run(o, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights, chooseLayouts,
-		fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse,
+	g.run(o, limitAlignments, renameOverwritten, removeDeadCode, skipZeroing, hoistConstants, untransposeProducts, splitNorms, foldIntoWeights,
+		chooseLayouts, fuseTrainingNorms, joinNeighbouringCopies, spellOutEnlargements, fuse,
 		joinExpansions, shareMeans, joinExcitations, joinFeedForwards, fuseTerms, formPrologues, writeInPlaceOfCopies,
 		separateConstants, overwriteDeadInputs, overwriteNormGradients, shortenTrainingNorms, findLifetimes, assignStrands)
 }

@@ -84,7 +84,7 @@ func follow(v View, base *op.Desc, to View) (View, bool) {
 	}
 	moved := View{Value: to.Value, Desc: v.Desc}
 	moved.Offset = to.Offset + advance(v.Offset/base.DType.Size(), 1)*to.Desc.DType.Size()
-	moved.Desc.DType, moved.Desc.Align = to.Desc.DType, op.Alignment(uintptr(moved.Offset))
+	moved.Desc.DType, moved.Desc.Align = to.Desc.DType, min(to.Desc.Align, op.Alignment(uintptr(moved.Offset-to.Offset)))
 	for _, axis := range innermostFirst(&v.Desc) {
 		moved.Desc.Strides[axis] = advance(v.Desc.Strides[axis], v.Desc.Shape[axis]-1)
 	}
