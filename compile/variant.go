@@ -23,30 +23,9 @@ type variant struct {
 	constants     program.Kept
 	operations    []op.Op
 	writesOutside bool
-	wrapped       []wrapped
 
 	planned atomic.Bool // it is time to capture it
 	dropped atomic.Bool
-}
-
-// wrapped is memory of the caller's that the function found, with the alignment that the passes counted on.
-type wrapped struct {
-	source    *core.Outside
-	alignment uint8
-}
-
-func wrappedIn(g *graph.Graph) (all []wrapped) {
-	for _, v := range g.Values {
-		if source, ok := v.Source.(*core.Outside); ok && v.Foreign {
-			all = append(all, wrapped{source, op.Alignment(source.Address())})
-		}
-	}
-	return all
-}
-
-// outdated reports whether the function must be recorded again, as it also must when tensor.Repoint has changed an alignment.
-func (v *variant) outdated() bool {
-	return v.Outdated() || slices.ContainsFunc(v.wrapped, func(w wrapped) bool { return op.Alignment(w.source.Address()) != w.alignment })
 }
 
 // denseLike describes a dense tensor like t.
@@ -114,7 +93,7 @@ func (f *Func) variantOf(sc *core.Scope, inputs []op.Desc) (*variant, error) {
 func (f *Func) lookup(key string) *variant {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if v, found := f.variants.Get(key); found && !v.outdated() {
+	if v, found := f.variants.Get(key); found && !v.Outdated() {
 		return v
 	}
 	return nil
@@ -140,8 +119,7 @@ func (f *Func) record(sc *core.Scope, descs []op.Desc) (*variant, error) {
 		}
 		f.mu.Unlock()
 	}
-	return &variant{Program: p, block: p.Place(), constants: constants, operations: p.Operations(), writesOutside: p.WritesOutside(),
-		wrapped: wrappedIn(p.Graph)}, err
+	return &variant{Program: p, block: p.Place(), constants: constants, operations: p.Operations(), writesOutside: p.WritesOutside()}, err
 }
 
 // optionsFor prepares a recorded graph for the passes.
@@ -163,7 +141,7 @@ func (f *Func) insert(key string, v *variant) (displaced []*variant) {
 		return []*variant{v}
 	}
 	for _, other := range f.variants.Keys() {
-		if old, _ := f.variants.Peek(other); old.outdated() {
+		if old, _ := f.variants.Peek(other); old.Outdated() {
 			f.variants.Remove(other)
 			displaced = append(displaced, old)
 		}

@@ -91,6 +91,7 @@ func (in inference) stretch(block *Residual, items []item, inputs []*tensor.Tens
 	tensors, descs := make([]*core.Tensor, len(inputs)), make([]op.Desc, len(inputs))
 	for i, t := range inputs {
 		tensors[i], descs[i] = raw(t), *desc(t)
+		descs[i].Align = op.Alignment(raw(t).Address())
 	}
 	c := core.Begin(in.sc, op.External, in.title, "")
 	label, site := c.Name, c.Site

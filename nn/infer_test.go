@@ -9,6 +9,7 @@ import (
 
 	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/conv"
+	"github.com/safednn/safednn/cudnn"
 	"github.com/safednn/safednn/internal/testing/testdev"
 	"github.com/safednn/safednn/nn"
 	"github.com/safednn/safednn/tensor"
@@ -41,4 +42,22 @@ func TestANormOfAnotherDTypeOrRankStillFolds(t *testing.T) {
 			assert.InDeltaSlice(t, []float64{weight / 2, 0}, y, 1e-6)
 		}
 	}
+}
+
+func TestASequentialTakesAnInputOfAnyAlignment(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		norm, err := batchnorm.New(s, 16, batchnorm.TrackRunningStats(false))
+		require.NoError(t, err)
+		narrow, err := conv.NewConv2d(s, 16, 8, 1, conv.DType(tensor.Float16))
+		require.NoError(t, err)
+		net := nn.NewSequential(&nn.Residual{Body: norm}, narrow)
+		for offset := range 2 {
+			x := tensor.Randn(s, tensor.Float16, 1, 513).Slice(0, offset, offset+512).Reshape(2, 4, 4, 16).Permute(0, 3, 1, 2)
+			got, err := tensor.ToSlice[float32](t.Context(), s, net.Forward(s, x))
+			require.NoError(t, err)
+			want, err := tensor.ToSlice[float32](t.Context(), s, narrow.Forward(s, nn.Add(s, norm.Forward(s, x), x)))
+			require.NoError(t, err)
+			assert.InDeltaSlice(t, want, got, 1e-2)
+		}
+	})
 }

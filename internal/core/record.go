@@ -105,6 +105,7 @@ func (r *recording) view(t *Tensor, d op.Desc) graph.View {
 		r.values[m] = graph.NewValue(graph.Temporary, *m.made)
 	default:
 		source := &Outside{Tensor: &Tensor{storage: t.storage}, replacements: m.replacements.Load()}
+		source.alignment = op.Alignment(source.Address())
 		r.found = append(r.found, source)
 		r.values[m] = &graph.Value{Role: graph.Outside, Bytes: int(m.bytes), Source: source, Steady: m.isParameter.Load(), Foreign: m.foreign}
 	}
@@ -144,11 +145,13 @@ func (r *recording) add(c *Call, f func(backend.Raw) error) error {
 type Outside struct {
 	*Tensor      // at the storage's start, with no shape
 	replacements uint32
+	alignment    uint8 // which the passes count on
 }
 
-// Outdated reports whether the function would now find something else: the tensor was freed, or replaced in its parameter.
+// Outdated reports whether the function would now find something else: the tensor was freed, replaced in its parameter,
+// or pointed at memory of another alignment.
 func (o *Outside) Outdated() bool {
-	return o.Freed() || o.storage.replacements.Load() != o.replacements
+	return o.Freed() || o.storage.replacements.Load() != o.replacements || op.Alignment(o.Address()) != o.alignment
 }
 
 // Freed reports whether the storage has ended, other than by [Outside.FreeAsFolded].

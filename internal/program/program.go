@@ -75,7 +75,7 @@ func (p *Program) Nodes() int {
 	return n
 }
 
-// Outdated reports whether a tensor that the function found has been freed or replaced, so that it must be recorded again.
+// Outdated reports whether a tensor that the function found has been freed, replaced or moved, so that it must be recorded again.
 func (p *Program) Outdated() bool { return slices.ContainsFunc(p.found, (*core.Outside).Outdated) }
 
 // Conflict looks for an input that shares memory with another, or with a tensor that the function found, where the
