@@ -130,6 +130,14 @@ func TestParameters(t *testing.T) {
 	assert.Nil(t, p.EnsureGrad(s))
 }
 
+func TestAFreedParameterGetsNoGradient(t *testing.T) {
+	s := testdev.Open(t, "cpu")
+	p := tensor.NewParameter(one(s))
+	p.Free()
+	assert.ErrorIs(t, p.EnsureGrad(s).Err(), cudnn.ErrClosed)
+	assert.Zero(t, s.Device().Stats().Tensors)
+}
+
 func TestAWrappedSliceIsShared(t *testing.T) {
 	s, first, second := testdev.Open(t, "cpu"), []float32{1, 2}, []float32{3, 4}
 	x := tensor.WrapSlice(s, first)

@@ -74,7 +74,7 @@ func (p *Parameter) EnsureGrad(q cudnn.Queue) *Tensor {
 		return p.grad
 	}
 	scope, err := core.Resolve(q)
-	if err != nil || p.value.core().Device() != scope.Device() {
+	if err != nil || p.value.Err() != nil || p.value.core().Device() != scope.Device() {
 		return p.value // the layer refuses it, with its own name in the error
 	}
 	c := core.Begin(scope.Lasting(), op.Map, "new gradient", "")
