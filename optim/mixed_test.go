@@ -3,11 +3,13 @@ package optim_test
 import (
 	"cmp"
 	"math"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/autograd"
 	"github.com/safednn/safednn/batchnorm"
 	"github.com/safednn/safednn/conv"
 	"github.com/safednn/safednn/cudnn"
@@ -179,4 +181,27 @@ func TestMistakesInScalingAndSchedules(t *testing.T) {
 	}
 	require.NoError(t, cmp.Or(o.FollowSchedule(s, optim.Linear(0, 1, 4), 1), o.Step(s)))
 	assertAll(t, s, 0.75, p.Value())
+}
+
+func TestAScaledLossLeavesOnlyItselfAndHasAGradient(t *testing.T) {
+	t.Parallel()
+	testdev.Each(t, func(t *testing.T, s *cudnn.Stream) {
+		o := must(optim.NewSGD(s, parameter(t, s, tensor.Float32, 1), optim.LearningRate(1), optim.LossScaling(optim.Scaling{Initial: 4})))
+		for _, dtype := range []tensor.DType{tensor.Float16, tensor.BFloat16, tensor.Float32, tensor.Float64} {
+			loss := tensor.Full(s, dtype, 3)
+			before := s.Device().Stats().Tensors
+			scaled := o.ScaleLoss(s, loss)
+			assert.Equal(t, before+1, s.Device().Stats().Tensors, dtype)
+			assert.Equal(t, []float64{12}, values(t, s, scaled), dtype)
+
+			tape := autograd.Train(s)
+			tracked := tape.Track(loss)
+			require.NoError(t, tape.Backward(o.ScaleLoss(tape, tracked)))
+			assert.Equal(t, []float64{4}, values(t, s, tape.Grad(tracked)), dtype)
+			require.NoError(t, tape.Close())
+			scaled.Free()
+			loss.Free()
+		}
+		runtime.KeepAlive(o)
+	})
 }

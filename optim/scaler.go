@@ -79,8 +79,10 @@ func (o *Optimizer) ScaleLoss(q cudnn.Queue, loss *tensor.Tensor) *tensor.Tensor
 		return loss
 	case loss.DType() == op.Float64:
 		scale = tensor.Cast(q, scale, op.Float64)
-	case loss.DType().IsFloat():
+		defer scale.Free()
+	case loss.DType() == op.Float16 || loss.DType() == op.BFloat16:
 		loss = tensor.Cast(q, loss, op.Float32)
+		defer loss.Free()
 	}
 	return nn.Mul(q, loss, scale)
 }
