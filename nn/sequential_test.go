@@ -252,3 +252,15 @@ func TestAnErrorDeepInANetworkHasTheCallersLine(t *testing.T) {
 		assert.Contains(t, e.Site, "sequential_test.go:")
 	}
 }
+
+func TestABackwardPassThatFailsLeavesNoGradient(t *testing.T) {
+	s := testdev.Open(t, "cpu")
+	closed, err := s.Device().NewStream()
+	require.NoError(t, err)
+	require.NoError(t, closed.Close())
+	net, sc := nn.NewSequential(), s.Scope() // making the gradient is all of its pass
+	y, saved := net.Train(sc, tensor.Randn(sc, tensor.Float32, 1, 2, 3))
+	assert.ErrorIs(t, net.Backward(closed, saved, y).Err(), cudnn.ErrClosed)
+	require.NoError(t, sc.Close())
+	assert.Zero(t, s.Device().Stats().Tensors)
+}

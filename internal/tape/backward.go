@@ -331,5 +331,7 @@ func (p *pass) setInputGradient(in *Input, at *output) {
 			p.apply(op.Step{Fn: op.Identity}, in.Gradient, v.in(v.gradient.tensor, at.view))
 		}
 	}
-	p.scope.Give(in.Gradient, p.results)
+	if p.err == nil {
+		p.scope.Give(in.Gradient, p.results)
+	}
 }
