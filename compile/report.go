@@ -87,6 +87,9 @@ func (v *variant) report() *Report {
 
 // String returns the report as a table.
 func (r *Report) String() string {
+	if r == nil {
+		return "no report"
+	}
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	calls, profiled := 0, r.Bandwidth > 0
