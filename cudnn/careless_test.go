@@ -343,6 +343,7 @@ func (s *sequence) finish() {
 		x.Free()
 	}
 	for _, dev := range devices {
+		_ = dev.WaitTuned(s.t.Context()) // tuning has scratch; the sequence may have closed the device
 		stats := dev.Stats()
 		assert.Equal(s.t, []int64{0, 0, 0}, []int64{stats.Tensors, stats.InUse, stats.Reclaimed}, "tensors, bytes and garbage on %v", dev)
 		assert.LessOrEqual(s.t, stats.PeakHeld, int64(carelessLimit))
