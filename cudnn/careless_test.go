@@ -77,6 +77,7 @@ type sequence struct {
 	queue    cudnn.Queue     // what a careful caller would use now
 	values   []reflect.Value // oldest first
 	tensors  []*tensor.Tensor
+	scopes   []*cudnn.Scope // that stand in for a stream, and that no call gets
 	depth    int
 	log      []string
 }
@@ -204,6 +205,9 @@ func (s *sequence) assignField(v reflect.Value) {
 	i := s.IntN(v.NumField())
 	if f := v.Field(i); f.CanSet() && f.Kind() != reflect.Interface && f.Kind() != reflect.Slice {
 		s.note("%v.%s is assigned", v.Type(), v.Type().Field(i).Name)
+		if f.Kind() == reflect.Pointer { // such as a bias that nn.Fold has made since
+			s.keep(f)
+		}
 		f.Set(s.value(f.Type()))
 	}
 }
@@ -273,6 +277,13 @@ func (s *sequence) restrain(name string, f reflect.Type, args []reflect.Value) {
 			s.keep(args[0])
 		}
 	}
+	// So is the gradient of a tracked input that nobody asks for.
+	if name == "autograd.Train" || name == "autograd.Infer" {
+		if stream, ok := args[0].Interface().(*cudnn.Stream); ok {
+			s.scopes = append(s.scopes, stream.Scope())
+			args[0] = reflect.ValueOf(s.scopes[len(s.scopes)-1])
+		}
+	}
 }
 
 // check fails the test on an error that is not the caller's fault, or that cannot be shown.
@@ -338,6 +349,9 @@ func (s *sequence) finish() {
 		case func():
 			v()
 		}
+	}
+	for _, sc := range s.scopes {
+		s.check(sc.Close())
 	}
 	for _, x := range s.tensors {
 		x.Free()
