@@ -48,7 +48,7 @@ type config struct {
 func CacheSize(shapes int) Option { return Option{func(c *config) { c.shapes = shapes }} }
 
 // Capture says whether a call launches one CUDA graph, as it does by default. If not, it queues the fused operations one
-// by one, which takes the host longer. It then copies no dense input and no result, and holds no intermediates between calls.
+// by one, which takes the host longer. The function then keeps no memory of its own for inputs, intermediates and results.
 func Capture(on bool) Option { return Option{func(c *config) { c.capture = on }} }
 
 // FreeFoldedWeights is for a model whose weights will not change again. The function frees each parameter that it needs
