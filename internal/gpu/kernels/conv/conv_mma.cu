@@ -3,6 +3,8 @@
 // A block computes TILE_M by TILE_N pieces, and its warps split the terms. A lane reads eight channels at once, from
 // global memory straight into its fragments, and issues DEPTH such steps before it uses the first, ROUNDS times.
 // In and Filter are channels-last. BLOCKS blocks fit on a multiprocessor.
+//
+// A network reads each filter once in a run, so together they would push all else out of L2. They only pass through it.
 #include "conv_mma.cuh"
 
 constexpr int POSITIONS = Out::n * Out::d * Out::h * Out::w, CHUNKS = TAPS * Filter::c / 8;
@@ -40,7 +42,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(P
       const bool valid = CHUNKS == ROUNDS * WARPS * DEPTH * 4 || chunk < CHUNKS;
       const T* filter = p.filter + Filter::at(k0 + filter_of(0, row), 8 * chunk, 0, 0, 0) + ahead;
 #pragma unroll
-      for (int n = 0; n < TILE_N; n++) weights[step][n] = load_if<4>(valid, (const uint32*)(filter + Filter::at(filter_of(n, 0), 0, 0, 0, 0)));
+      for (int n = 0; n < TILE_N; n++) {
+        weights[step][n] = {};
+        if (valid) load_passing(weights[step][n].v, filter + Filter::at(filter_of(n, 0), 0, 0, 0, 0));
+      }
       const Point tap = TAPS == 1 ? tap_point(0, 8 * chunk, 0) : tap_point(0, 8 * chunk % Filter::c, 8 * chunk / Filter::c);
 #pragma unroll
       for (int half = 0; half < HALVES; half++) {
@@ -67,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) safednn_conv_mma(P
     }
   }
 
+  admit_next();  // any sooner gains nothing
   __shared__ Pack<float, 2> partial[WARPS][HALVES][TILE_N][32];
   if (WARPS > 1) {
 #pragma unroll

@@ -143,14 +143,22 @@ __device__ __forceinline__ void mma_16x8x8(float (&c)[4], unsigned a0, unsigned 
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// prefetch_line starts to bring the line of an address in global memory into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(at))); }
+
+// load_passing reads 16 aligned bytes of global memory, which the L2 cache then gives up before any others. It needs sm_80.
+__device__ __forceinline__ void load_passing(unsigned (&words)[4], const void* from) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(__cvta_generic_to_global(from)), "l"(policy));
+}
+
 // copy_async starts to copy 16 aligned bytes from global to shared memory, or to write zeros unless valid. It needs sm_80.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0) : "memory");
 }
-
-// prefetch_line starts to bring the line of an address in global memory into the L2 cache.
-__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(at))); }
 
 // copy_word_async is the same for four bytes.
 __device__ __forceinline__ void copy_word_async(void* to, const void* from) {
