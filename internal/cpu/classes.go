@@ -133,12 +133,7 @@ func crossEntropy(o *op.Op) *op.BadData {
 	labels := lookups{operand(o, op.Index), x.Shape[1], o.Scalars[0]}
 	e, count := entropy{weights: operand(o, op.W), smoothing: o.Scalars[1], divisor: 1, scale: operand(o, op.DY).getOr(0, 1)}, labels.Len()
 	if o.Has(op.Averaged) {
-		e.divisor = 0
-		for i := range count {
-			if label := labels.at(i); label != outside {
-				e.divisor += e.weights.getOr(label, 1)
-			}
-		}
+		e.divisor = e.totalWeight(labels, 0, count)
 	}
 	const samples, batch = allAxes &^ 0b10, 1 << 14
 	total, losses := 0.0, make([]float64, min(count, batch))
@@ -155,6 +150,21 @@ func crossEntropy(o *op.Op) *op.BadData {
 	}
 	set(operand(o, op.Y).memory, 0, total/e.divisor)
 	return labels.refused()
+}
+
+// totalWeight adds up the weights of a range of labels by halves. In one running sum their rounding errors would not cancel,
+// as the same few values recur.
+func (e entropy) totalWeight(labels lookups, start, end int) (total float64) {
+	if end-start > 16 {
+		middle := start + (end-start)/2
+		return e.totalWeight(labels, start, middle) + e.totalWeight(labels, middle, end)
+	}
+	for i := start; i < end; i++ {
+		if label := labels.at(i); label != outside {
+			total += e.weights.getOr(label, 1)
+		}
+	}
+	return total
 }
 
 // sample returns the loss of one sample's logits, and stores its gradient over the divisor.

@@ -113,3 +113,14 @@ func TestEmbedding(t *testing.T) {
 	f.run(op.Key{Kind: op.Embedding, Flags: op.Gradient}, with{op.DW: w, op.Index: index, op.DY: dy}, 0)
 	f.near([]float64{1, 2, 3, 4, 85, 106}, w)
 }
+
+// A few class weights that are added one by one round the same way each time, so that the error grows with the samples.
+func TestTheMeanOfManyWeightedSamplesKeepsItsDigits(t *testing.T) {
+	const samples = 100_000
+	f := newFixture(t)
+	x, labels := f.dense(op.Float64, samples, 2).fill(make([]float64, 2*samples)), f.dense(op.Int32, samples).fill(make([]float64, samples))
+	y, dx := f.dense(op.Float64).poison(), f.dense(op.Float64, samples, 2).poison()
+	f.run(op.Key{Kind: op.CrossEntropy, Flags: op.Averaged}, with{op.X: x, op.W: f.of(op.Float64, 0.1, 1), op.Index: labels, op.Y: y, op.DX: dx}, -100, 0)
+	require.InEpsilon(t, math.Ln2, y.at(), 1e-13)
+	require.InEpsilon(t, 0.5/samples, dx.at(0, 1), 1e-15)
+}
