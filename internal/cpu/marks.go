@@ -4,12 +4,11 @@ import "github.com/safednn/safednn/internal/op"
 
 // scaleInputs applies a deferred norm, if the pooling has one, to the plane of X that it has read.
 func (w *slider) scaleInputs(channel int) {
-	scaled := scalingOf(w.Op)
-	if !scaled.scale.present() {
+	if !w.scaled.scale.present() {
 		return
 	}
 	for i, x := range w.inputs {
-		x = scaled.apply(x, channel)
+		x = w.scaled.apply(x, channel)
 		if w.Has(op.Rectified) {
 			x = max(x, 0)
 		}

@@ -99,6 +99,7 @@ type slider struct {
 	reachOf    func(o *op.Op, axis, i, in, out int) reach
 	x, in, out *tensor // in and out are X and Y, or their gradients
 	marks      *tensor
+	scaled     scaling
 
 	inputs, sums []float64 // a plane of X if it is read, and of DX if that is written
 	box          box
@@ -109,7 +110,7 @@ type slider struct {
 
 // slide runs a Pool or a Resample, one plane (a channel of a sample) at a time.
 func slide(o *op.Op, s *scratch, reachOf func(o *op.Op, axis, i, in, out int) reach) {
-	shared := slider{Op: o, reachOf: reachOf, x: volume(o, op.X), in: volume(o, op.X), out: volume(o, op.Y), marks: volume(o, op.Index)}
+	shared := slider{Op: o, reachOf: reachOf, x: volume(o, op.X), in: volume(o, op.X), out: volume(o, op.Y), marks: volume(o, op.Index), scaled: scalingOf(o)}
 	result := shared.out
 	if o.Has(op.Gradient) {
 		shared.in, shared.out = volume(o, op.DX), volume(o, op.DY)
