@@ -54,6 +54,8 @@ def environment() -> Json:
 
 
 def main() -> None:
+    if GPU and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU. To measure the CPU, give -device cpu -threads N.")
     if GPU:
         torch.cuda.set_device(DEVICE.index or 0)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
