@@ -100,7 +100,7 @@ func (f *file) validate() error {
 			return err
 		}
 	}
-	return nil
+	return f.checkFoldedBiases()
 }
 
 func (n *node) unsupported() (found []string) {
