@@ -14,6 +14,9 @@ type node struct {
 	label      string // the node's name, with its module
 	attributes attributes
 
+	hasMetadata bool
+	rewrittenBy string // the rules of onnxscript's that made it
+
 	inputNames, outputNames []string
 	in, out                 []*value // nil where an optional one is absent
 

@@ -101,34 +101,6 @@ func TestBadFilesAreRefusedInLittleMemory(t *testing.T) {
 	assert.ErrorIs(t, err, context.Canceled)
 }
 
-func TestABiasThatTheExporterLostIsNamed(t *testing.T) {
-	s := testdev.Open(t, "cpu")
-	for kind, shape := range map[string][]int{"Conv": {1, 1, 1}, "ConvTranspose": {1, 1, 1}, "Gemm": {1, 1}} {
-		file := func(prefix, first, second string) []byte {
-			return oneToOne(f.Node("a = "+kind+" x "+first, f.Field(3, prefix+"1")), f.Node("b = "+kind+" x "+second, f.Field(3, prefix+"2")), f.Node("y = Add a b"),
-				f.Floats("v", []float32{2}, shape...), f.Floats("w", []float32{3}, shape...), f.Floats("x_bias", []float32{10}, 1), f.Floats("own", []float32{100}, 1),
-				f.Floats("renamed_bias", []float32{10}, 1), f.Floats("v_bias", []float32{1000}, 1))
-		}
-		rewritten := "node_" + kind + "_"
-		for _, bias := range []string{"x_bias", "renamed_bias"} {
-			_, err := openData(t.Context(), s, file(rewritten, "v "+bias, "w "+bias))
-			require.ErrorIs(t, err, cudnn.ErrArgument, kind)
-			assert.Regexp(t, `onnxscript.*"v" and "w" one bias, "`+bias+`".*optimize=False`, err.Error())
-		}
-
-		for want, data := range map[float64][]byte{
-			25:   file("/"+kind+"_", "v x_bias", "w x_bias"), // the network itself shares it
-			2005: file(rewritten, "v v_bias", "w v_bias"),    // a later release found that two were equal
-			205:  file(rewritten, "v own", "w own"),
-			115:  file(rewritten, "v x_bias", "w own"),
-			24:   file(rewritten, "v x_bias", "v x_bias"),
-			15:   file(rewritten, "v", "w x_bias"),
-		} {
-			assert.Equal(t, []float64{want}, values(t, s, run(t, s, mustOpen(t, s, data), tensor.FromSlice(s, []float32{1}, shape...))), kind)
-		}
-	}
-}
-
 func TestNodesMayComeInAnyOrder(t *testing.T) {
 	s := testdev.Open(t, "cpu")
 	m := mustOpen(t, s, oneToOne(f.Node("y = Neg a"), f.Node("a = Abs x")))

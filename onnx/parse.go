@@ -134,8 +134,12 @@ func parseNode(message field, position int) *node {
 		case 7:
 			domain = part.text()
 		case 9:
-			if key, value := part.entry(); key == "pkg.torch.onnx.name_scopes" {
+			n.hasMetadata = true
+			switch key, value := part.entry(); key {
+			case "pkg.torch.onnx.name_scopes":
 				module = innermostModule(value)
+			case "pkg.onnxscript.rewriter.rule_name":
+				n.rewrittenBy = value
 			}
 		}
 	}

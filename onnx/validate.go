@@ -100,7 +100,7 @@ func (f *file) validate() error {
 			return err
 		}
 	}
-	return f.checkFoldedBiases()
+	return f.checkFolds()
 }
 
 func (n *node) unsupported() (found []string) {
