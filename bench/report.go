@@ -191,7 +191,7 @@ func (p *report) conclude() error {
 		for _, ratio := range p.ratios {
 			logs += math.Log(ratio)
 		}
-		fmt.Fprintf(p.out, "%-30s %5.2fx  over %d of the %d model rows that ran\n", "geometric mean", math.Exp(logs/float64(len(p.ratios))), len(p.ratios), p.models)
+		fmt.Fprintf(p.out, "%-30s %5.2fx  over %d of the %d rows of the group models that ran\n", "geometric mean", math.Exp(logs/float64(len(p.ratios))), len(p.ratios), p.models)
 	}
 	if p.failed != nil {
 		return fmt.Errorf("no sound result for %s", strings.Join(p.failed, ", "))
