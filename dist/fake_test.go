@@ -36,6 +36,7 @@ type round struct {
 }
 
 type fakeLink struct {
+	refusal error // of every collective
 	network *network
 	device  *fakeDevice
 	rank    int
@@ -126,6 +127,9 @@ func (l *fakeLink) receive(rank int, note link.Note) {
 }
 
 func (l *fakeLink) Run(_ uintptr, note *link.Note, p link.Payload) error {
+	if l.refusal != nil {
+		return l.refusal
+	}
 	own := *note
 	own[link.Number] = l.board[link.Started].Load() + 1
 	l.log = append(l.log, own.String())

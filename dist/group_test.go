@@ -158,6 +158,15 @@ func TestCollectivesThatDifferNameBothRanksAndLines(t *testing.T) {
 	}
 }
 
+func TestARankThatCannotQueueBlamesNoOther(t *testing.T) {
+	m := fakeJob(t, 2)[0]
+	m.link.refusal = errs.New(errs.ErrNotSupported, "unhandled cuda error")
+	err := cmp.Or(m.Barrier(m.s), m.s.Wait(t.Context()))
+	require.ErrorIs(t, err, ErrRankLost)
+	assert.Regexp(t, `rank 0 failed: barrier.*could not be queued: unhandled cuda error. No other rank is known to be lost`, err.Error())
+	assert.NotContains(t, err.Error(), "rank 1")
+}
+
 func TestALostRankEndsTheOthersWaits(t *testing.T) {
 	const collective = `all_reduce \(sum\) of float32 \[3 4\] at group_test.go:\d+, collective 2 of rank \d, `
 	// standIn makes a child the process of rank 2, and sends it a signal.

@@ -123,6 +123,10 @@ func (w *watcher) explain(what string, cause error) *errs.Error {
 	subject := fmt.Sprintf("%v, collective %d of rank %d,", own, own[link.Number], g.rank)
 	if w.board.Running() == 0 {
 		subject, silent = fmt.Sprintf("rank %d", g.rank), nil
+		if exited, stopped := w.localTrouble(); cause != nil && cmp.Or(stopped, w.exited, exited) == "" { // it was waiting for no one
+			return w.complete(own, errs.New(ErrRankLost, "%s %s: %w. No other rank is known to be lost: check that the GPU has memory "+
+				"free for NCCL, and start the job again from its checkpoint; NCCL_DEBUG=WARN shows more", subject, what, cause))
+		}
 	}
 	message := fmt.Sprintf("%s %s: %s; start the job again from its checkpoint", subject, what, w.describeLostRank(silent))
 	if cause != nil {
