@@ -197,9 +197,12 @@ func TestAScaledLossLeavesOnlyItselfAndHasAGradient(t *testing.T) {
 			tape := autograd.Train(s)
 			tracked := tape.Track(loss)
 			require.NoError(t, tape.Backward(o.ScaleLoss(tape, tracked)))
-			assert.Equal(t, []float64{4}, values(t, s, tape.Grad(tracked)), dtype)
+			grad := tape.Grad(tracked)
+			assert.Equal(t, []float64{4}, values(t, s, grad), dtype)
 			require.NoError(t, tape.Close())
+			grad.Free()
 			scaled.Free()
+			assert.Equal(t, before, s.Device().Stats().Tensors, "%v: nothing is left for the collector, which would change the next count", dtype)
 			loss.Free()
 		}
 		runtime.KeepAlive(o)

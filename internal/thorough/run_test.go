@@ -55,7 +55,11 @@ func TestAWrongEngineIsFoundAndReplayed(t *testing.T) {
 	assert.False(t, r.OK())
 	require.Len(t, r.Findings, 1, r)
 	assert.Contains(t, r.Findings[0].Detail, "is wrong")
-	assert.Equal(t, r.Findings, mustRun(t, cfg).Findings)
+	again := mustRun(t, cfg) // tuning counts the host's real time, so another pass may meet the engine first
+	require.Len(t, again.Findings, 1, again)
+	assert.Equal(t, r.Findings[0].What, again.Findings[0].What)
+	assert.Equal(t, r.Findings[0].Reproduce[0], again.Findings[0].Reproduce[0])
+	assert.Regexp(t, `(?s)is wrong.*: engine 2 `, again.Findings[0].Detail)
 
 	c, err := replay.Parse(strings.NewReader(regexp.MustCompile(`echo '(.*)' \|`).FindStringSubmatch(r.String())[1]))
 	require.NoError(t, err)
