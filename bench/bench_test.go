@@ -15,6 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/safednn/safednn/internal/testing/testdev"
+
 	"github.com/safednn/safednn/cudnn"
 )
 
@@ -99,6 +101,21 @@ func TestModelRowsGiveTheirPeaksAndGeometricMean(t *testing.T) {
 	assert.EqualError(t, p.conclude(), "no sound result for model-c")
 	assert.Equal(t, []line{{"model-a", 50, 100, 0, 20, 15, 30}, {"model-b", 12.5, 100, 0, 20, 15, 30}}, p.lines)
 	assert.Regexp(t, `geometric mean +4.00x  over 2 of the 3`, out.String())
+}
+
+func TestAVariantThatTrainsIsComparedBeforeItsWeightsMove(t *testing.T) {
+	rows, err := (&options{rows: "resnet50-b1", small: true}).selectRows()
+	require.NoError(t, err)
+	dev := testdev.Open(t, "cpu").Device()
+	logits := func(window float64) []float32 {
+		r := rows[0]
+		r.Window, r.Rounds, r.Settle, r.Warmup = window, 1, 0, 1
+		got, err := measure(dev, job{r, "tape head compiled eager last"})
+		require.NoError(t, err)
+		require.NotEmpty(t, got.Samples["y"])
+		return got.Samples["y"]
+	}
+	assert.Equal(t, logits(0), logits(1e-6), "untimed, it takes only one step")
 }
 
 func TestRowsOnTheCPUAreFloat32AndEager(t *testing.T) {

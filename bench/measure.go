@@ -119,7 +119,7 @@ func measure(dev *cudnn.Device, j job) (r result, err error) {
 		return r, err
 	}
 	seconds(1)
-	if err == nil && !w.has("graph") && !j.Row.Backward { // the tuned plans are those that are timed
+	if err == nil && !w.has("graph") && !j.Row.Backward && !w.has("tape") { // the tuned plans are those that are timed, but a step has moved the weights
 		r.Samples, err = sample(s, w.outputs)
 	}
 	seconds(j.Row.Warmup)
