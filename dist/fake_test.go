@@ -127,14 +127,14 @@ func (l *fakeLink) receive(rank int, note link.Note) {
 }
 
 func (l *fakeLink) Run(_ uintptr, note *link.Note, p link.Payload) error {
-	if l.refusal != nil {
-		return l.refusal
-	}
 	own := *note
 	own[link.Number] = l.board[link.Started].Load() + 1
 	l.log = append(l.log, own.String())
 	l.receive(l.rank, own)
 	l.board[link.Started].Store(own[link.Number])
+	if l.refusal != nil { // it has been announced, and so looks as if it waited for the others
+		return l.refusal
+	}
 	defer l.board[link.Finished].Store(own[link.Number])
 	select {
 	case <-l.arrive(own, p):

@@ -163,7 +163,7 @@ func TestARankThatCannotQueueBlamesNoOther(t *testing.T) {
 	m.link.refusal = errs.New(errs.ErrNotSupported, "unhandled cuda error")
 	err := cmp.Or(m.Barrier(m.s), m.s.Wait(t.Context()))
 	require.ErrorIs(t, err, ErrRankLost)
-	assert.Regexp(t, `rank 0 failed: barrier.*could not be queued: unhandled cuda error. No other rank is known to be lost`, err.Error())
+	assert.Regexp(t, `rank 0 failed on its own GPU: barrier.*could not be queued: unhandled cuda error. Check that it has memory`, err.Error())
 	assert.NotContains(t, err.Error(), "rank 1")
 }
 

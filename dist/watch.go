@@ -106,7 +106,10 @@ func (w *watcher) checkProgress(waited time.Duration) *errs.Error {
 	return nil
 }
 
-// explain returns the error that ends the job: a disagreement if the board shows one, and otherwise a lost rank.
+// ncclsCUDAFailure is how NCCL says that one of its calls to CUDA failed. On a full GPU the reason can be "invalid argument".
+const ncclsCUDAFailure = "unhandled cuda error"
+
+// explain returns the error that ends the job: a disagreement if the board shows one, this rank's own failure, or else a lost rank.
 func (w *watcher) explain(what string, cause error) *errs.Error {
 	g := w.group
 	own := w.board.Note(g.rank)
@@ -120,13 +123,13 @@ func (w *watcher) explain(what string, cause error) *errs.Error {
 				"every rank must queue the same ones, in the same order", own[link.Number], g.rank, own, rank, note))
 		}
 	}
+	if cause != nil && strings.Contains(cause.Error(), ncclsCUDAFailure) {
+		return w.complete(own, errs.New(ErrRankLost, "rank %d failed on its own GPU: %w. Check that it has memory free for NCCL, and start "+
+			"the job again from its checkpoint; NCCL_DEBUG=WARN shows more", g.rank, cause))
+	}
 	subject := fmt.Sprintf("%v, collective %d of rank %d,", own, own[link.Number], g.rank)
 	if w.board.Running() == 0 {
 		subject, silent = fmt.Sprintf("rank %d", g.rank), nil
-		if exited, stopped := w.localTrouble(); cause != nil && cmp.Or(stopped, w.exited, exited) == "" { // it was waiting for no one
-			return w.complete(own, errs.New(ErrRankLost, "%s %s: %w. No other rank is known to be lost: check that the GPU has memory "+
-				"free for NCCL, and start the job again from its checkpoint; NCCL_DEBUG=WARN shows more", subject, what, cause))
-		}
 	}
 	message := fmt.Sprintf("%s %s: %s; start the job again from its checkpoint", subject, what, w.describeLostRank(silent))
 	if cause != nil {
